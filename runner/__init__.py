@@ -1,0 +1,78 @@
+"""Serve one Hugging Face language model to many callers at once.
+
+The names in `__all__` are the public interface. Those that need torch are imported on first use,
+so a server can open its port, and a client can run, without waiting for it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from runner.errors import (
+    ContextBusyError,
+    EngineError,
+    GenerationError,
+    InvalidRequestError,
+    ModelLoadError,
+    OverloadedError,
+    RunnerError,
+    StateError,
+)
+from runner.options import LoadOptions
+from runner.params import Chat, Prompt, SamplingParams
+from runner.replies import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
+from runner.status import EngineStats, ModelInfo
+
+if TYPE_CHECKING:
+    from runner.model.download import download_model
+    from runner.model.machine import check_machine
+    from runner.pipeline import LLMPipeline
+    from runner.request import Request
+    from runner.state.context import Context
+    from runner.state.slots import Slot
+    from runner.stream import Stream
+
+_LAZY = {
+    "Context": "runner.state.context",
+    "LLMPipeline": "runner.pipeline",
+    "Request": "runner.request",
+    "Slot": "runner.state.slots",
+    "Stream": "runner.stream",
+    "check_machine": "runner.model.machine",
+    "download_model": "runner.model.download",
+}
+
+__all__ = [
+    "Chat",
+    "Choice",
+    "Chunk",
+    "Context",
+    "ContextBusyError",
+    "EngineError",
+    "EngineStats",
+    "GenerationError",
+    "InvalidRequestError",
+    "LLMPipeline",
+    "LoadOptions",
+    "ModelInfo",
+    "ModelLoadError",
+    "OverloadedError",
+    "Prompt",
+    "Reply",
+    "Request",
+    "RunnerError",
+    "SamplingParams",
+    "Slot",
+    "StateError",
+    "Stream",
+    "TokenLogprob",
+    "ToolCall",
+    "Usage",
+    "check_machine",
+    "download_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

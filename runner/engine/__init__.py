@@ -1,0 +1,1 @@
+"""Decides what each forward pass holds. No tensors live here."""

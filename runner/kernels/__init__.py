@@ -1,0 +1,1 @@
+"""Paged attention, linear layers and fused operations, each beside a torch reference."""

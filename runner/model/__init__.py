@@ -1,0 +1,1 @@
+"""Loads a transformers model and runs planned steps on it."""

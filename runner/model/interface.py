@@ -1,0 +1,48 @@
+"""What the rest of the library sees of a loaded model."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from runner.engine.plan import Plan
+from runner.status import ModelInfo
+
+
+class Executor(Protocol):
+    """Runs steps, over a paged cache or in padded batches. Only the engine's thread calls it."""
+
+    def forward(self, plan: Plan) -> Tensor:
+        """Return float32 logits, [sum of the spans' outputs, vocab], that are the caller's to keep.
+
+        A plan that raised may be run again, whole or in parts.
+        """
+
+    def forget(self, key: int) -> None:
+        """Drop whatever is kept for a sequence outside the paged cache."""
+
+    def read_cache(self, blocks: list[int], length: int) -> dict[str, Tensor]:
+        """Copy the first `length` positions of `blocks` to the CPU.
+
+        The names are `keys.N` and `values.N` for layer N, each [length, kv_heads, head_dim].
+        Without a paged cache there are none.
+        """
+
+    def write_cache(self, blocks: list[int], tensors: dict[str, Tensor]) -> None:
+        """Undo `read_cache`. Raises ValueError, before writing, if names or shapes do not fit."""
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model that has passed its probe and is ready for steps."""
+
+    executor: Executor
+    tokenizer: Any  # transformers', backed by the tokenizers library
+    info: ModelInfo
+    eos_token_ids: frozenset[int]
+    weight_files: tuple[str, ...]  # with config.json; what a saved state's fingerprint covers
+    # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
+    rope_switch: int | None = None

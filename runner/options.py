@@ -1,0 +1,64 @@
+"""How a model is loaded and its engine is sized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+Quantization = Literal["none", "int8", "nf4"]
+Switch = Literal["auto", "off"]
+
+_CHOICES = {"dtype": DType, "quantization": Quantization, "native_kernels": Switch, "speculation": Switch}
+_POSITIVE = (
+    "kv_cache_bytes",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "block_size",
+    "threads",
+    "min_tokens_per_second",
+    "step_timeout_seconds",
+    "max_grammar_bytes",
+    "max_grammar_seconds",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The keyword arguments of `LLMPipeline`. Where the default is None, the machine and model decide."""
+
+    model_dir: str | Path | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: DType = "auto"
+    quantization: Quantization = "none"
+
+    max_memory: Mapping[int | str, int] | None = None  # bytes, by GPU index or "cpu"
+    gpu_memory_utilization: float = 0.85
+    device_map: Mapping[str, int | str] | None = None  # accelerate's form; replaces the planned one
+    kv_cache_bytes: int | None = None
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+
+    threads: int | None = None
+    native_kernels: Switch = "auto"
+    speculation: Switch = "auto"
+    min_tokens_per_second: float | None = None
+
+    step_timeout_seconds: float = 120.0
+    max_grammar_bytes: int = 256 * 1024
+    max_grammar_seconds: float = 5.0
+
+    def __post_init__(self) -> None:
+        for name, kind in _CHOICES.items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value!r}")
+        if not 0 < (share := self.gpu_memory_utilization) <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")

@@ -1,0 +1,128 @@
+"""What a caller gets back: chunks while a request runs, and the reply that they add up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Usage:
+    """Token counts for a whole request. The prompt counts once, however many choices there are."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # the part of the prompt that came from the prefix cache
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the model, before any sampling setting is applied."""
+
+    token_id: int
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), likeliest first
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ToolCall:
+    """A call. In a chunk it is a piece of one: `id` and `name` come once, `arguments` bit by bit."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON text
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Chunk:
+    """What choice `index` has added since its last chunk. Its last chunk has a `finish_reason`."""
+
+    index: int = 0
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()  # on each choice's first chunk
+    finish_reason: FinishReason | None = None
+    usage: Usage = Usage()  # of the whole request so far
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One complete answer."""
+
+    index: int
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """A request's whole result. `text` and the other properties are the first choice's."""
+
+    choices: tuple[Choice, ...]
+    usage: Usage
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+
+    @classmethod
+    def from_chunks(cls, chunks: Iterable[Chunk]) -> "Reply":
+        """Join all the chunks of one stream."""
+        by_index: dict[int, list[Chunk]] = {0: []}
+        usage, prompt_logprobs = Usage(), tuple[TokenLogprob, ...]()
+        for chunk in chunks:
+            by_index.setdefault(chunk.index, []).append(chunk)
+            usage, prompt_logprobs = chunk.usage, prompt_logprobs or chunk.prompt_logprobs
+        choices = tuple(_join(index, by_index[index]) for index in sorted(by_index))
+        return cls(choices=choices, usage=usage, prompt_logprobs=prompt_logprobs)
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.choices[0].finish_reason
+
+
+def _join(index: int, chunks: list[Chunk]) -> Choice:
+    pieces: dict[int, list[ToolCall]] = {}
+    for chunk in chunks:
+        for piece in chunk.tool_calls:
+            pieces.setdefault(piece.index, []).append(piece)
+    calls = (
+        ToolCall(index=number, id=first.id, name=first.name, arguments="".join(p.arguments for p in parts))
+        for number, parts in pieces.items()
+        for first in parts[:1]
+    )
+    return Choice(
+        index=index,
+        text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=tuple(calls),
+        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
+        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        finish_reason=chunks[-1].finish_reason if chunks else None,
+    )

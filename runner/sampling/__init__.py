@@ -1,0 +1,1 @@
+"""Turns logits into tokens, with separate state for each sequence."""

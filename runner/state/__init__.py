@@ -1,0 +1,1 @@
+"""Contexts, slots and the saved-state file."""
