@@ -1,0 +1,94 @@
+"""Real architectures with tiny random weights, and a tokenizer for them. Nothing is downloaded."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": 272,  # wider than the tokenizer's 259
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,  # large enough that the next token depends on the whole context
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_DENSE = {"intermediate_size": 128, "max_position_embeddings": 2048}
+_GROUPED = {**_DENSE, "num_key_value_heads": 2}
+_GEMMA = {
+    **_GROUPED,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_CONFIGS = {
+    "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 24}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", {**_GROUPED, "head_dim": 32}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 10.0}),
+    "gemma3": ("gemma3_text", _GEMMA),
+    "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": 2048}),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_neox": ("gpt_neox", _DENSE),
+    "gpt2": ("gpt2", {"n_positions": 2048, "tie_word_embeddings": True}),
+    "bloom": ("bloom", {}),
+    "jamba": (
+        "jamba",
+        {
+            **_GROUPED,
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "num_experts": 1,
+            "num_experts_per_tok": 1,
+            "mamba_d_state": 4,
+            "use_mamba_kernels": False,
+        },
+    ),
+}
+FALLBACK_FAMILIES = ("bloom", "jamba")
+FAMILIES = tuple(family for family in _CONFIGS if family not in FALLBACK_FAMILIES)
+
+
+def tiny_tokenizer():
+    """The three special tokens, then one token for each byte."""
+    pieces = [*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIALS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=SPECIALS[0],
+        bos_token=SPECIALS[1],
+        eos_token=SPECIALS[2],
+        chat_template=CHATML,
+        model_max_length=2048,
+    )
+
+
+def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
+    """Write a float32 model of `family` and its tokenizer to `folder`; the same weights every time."""
+    model_type, settings = _CONFIGS[family]
+    config = AutoConfig.for_model(model_type, **{**_COMMON, **settings, **config_overrides})
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        # Biases start at zero and norms at one, which would hide a kernel that ignores them.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return Path(folder)
