@@ -1,0 +1,17 @@
+"""Triton kernels for NVIDIA GPUs. Importing this package does not import Triton."""
+
+import logging
+
+from runner.kernels.paged import PagedAttention
+
+logger = logging.getLogger(__name__)
+
+
+def attention_kernel() -> PagedAttention | None:
+    """The Triton paged attention, or None where Triton is missing."""
+    try:
+        from runner.kernels.cuda.attention import TritonAttention
+    except ImportError as error:
+        logger.warning("GPU attention will be slow, because Triton cannot be imported: %s", error)
+        return None
+    return TritonAttention()

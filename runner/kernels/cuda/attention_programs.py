@@ -1,0 +1,153 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators
+# ruff: noqa: N803, N806
+"""The device code of paged attention. Capitalised arguments are fixed at compile time.
+
+Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or when a pointer's
+alignment changes, so everything that varies from step to step is listed in `do_not_specialize`.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _cache_offsets(block, head, offset, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr):
+    # One layer's cache can hold more than 2**31 elements.
+    return ((block.to(tl.int64) * KV_HEADS + head) * BLOCK_SIZE + offset) * DIM
+
+
+@triton.jit(do_not_specialize=["slots", "k_token_stride", "k_head_stride", "v_token_stride", "v_head_stride"])
+def store(
+    key, value, key_cache, value_cache, slots,
+    k_token_stride, k_head_stride, k_dim_stride, v_token_stride, v_head_stride, v_dim_stride,
+    KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """Copy one head of one token's key and value to its slot."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    dims = tl.arange(0, PADDED_DIM)
+    real = dims < DIM
+    slot = tl.load(slots + token)
+    target = _cache_offsets(slot // BLOCK_SIZE, head, slot % BLOCK_SIZE, KV_HEADS, BLOCK_SIZE, DIM) + dims
+    k = tl.load(key + token * k_token_stride + head * k_head_stride + dims * k_dim_stride, mask=real)
+    v = tl.load(value + token * v_token_stride + head * v_head_stride + dims * v_dim_stride, mask=real)
+    tl.store(key_cache + target, k, mask=real)
+    tl.store(value_cache + target, v, mask=real)
+
+
+@triton.jit
+def _find_sequence(query_starts, sequences, tile, TOKENS: tl.constexpr):
+    """The owner of `tile`, where sequence s's tiles start at `query_starts[s] // TOKENS + s`.
+
+    That numbering leaves a sequence at most one idle tile, and needs no table from the host.
+    """
+    low = tile * 0
+    high = sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(query_starts + middle) // TOKENS + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit(
+    do_not_specialize=[
+        "query_starts", "context_lens", "block_tables",
+        "q_token_stride", "q_head_stride", "table_stride", "sequences", "window",
+    ]
+)  # fmt: skip
+def attend(
+    query, key_cache, value_cache, output, parts, part_weights, query_starts, context_lens, block_tables,
+    q_token_stride, q_head_stride, q_dim_stride, table_stride, sequences, window, scale, softcap,
+    KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MIN_SHARE: tl.constexpr,
+    DECODE: tl.constexpr, CAPPED: tl.constexpr,
+):  # fmt: skip
+    """Attend from one tile of queries to one key head's share of the context, with a running softmax.
+
+    A tile's rows are all GROUP query heads of a few tokens, so a key is read once for its whole group.
+    """
+    TOKENS: tl.constexpr = ROWS // GROUP
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if DECODE:
+        sequence = tile
+        first_token = tile
+        end_token = tile + 1
+    else:
+        sequence = _find_sequence(query_starts, sequences, tile, TOKENS)
+        start = tl.load(query_starts + sequence)
+        first_token = start + (tile - start // TOKENS - sequence) * TOKENS
+        end_token = tl.load(query_starts + sequence + 1)
+    if first_token >= end_token:
+        return
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    token_count = tl.minimum(TOKENS, end_token - first_token)
+    real_rows = rows < token_count * GROUP
+    real_dims = (dims < DIM)[None, :]
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    heads = (kv_head * GROUP + rows % GROUP).to(tl.int64)
+    q_offsets = (tokens * q_token_stride + heads * q_head_stride)[:, None] + dims[None, :] * q_dim_stride
+    q = tl.load(query + q_offsets, mask=real_rows[:, None] & real_dims, other=0.0)
+
+    # Shares come from the true length, read on the device, so one captured launch suits every length.
+    first_position = tl.load(context_lens + sequence) - (end_token - first_token)
+    oldest = tl.maximum(first_position - window + 1, 0)
+    end = first_position + token_count
+    share = tl.maximum(tl.cdiv(tl.cdiv(end - oldest, splits), COLUMNS) * COLUMNS, MIN_SHARE)
+    low = oldest + split * share
+    high = tl.minimum(low + share, end)
+
+    table = block_tables + sequence.to(tl.int64) * table_stride
+    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so a row that sees nothing yet gives no NaN
+    total = tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    for column in range(low, high, COLUMNS):
+        positions = column + tl.arange(0, COLUMNS)
+        written = positions < high  # later slots may hold NaN, which a weight of 0 would not hide
+        blocks = tl.load(table + positions // BLOCK_SIZE, mask=written, other=0)
+        offsets = _cache_offsets(blocks, kv_head, positions % BLOCK_SIZE, KV_HEADS, BLOCK_SIZE, DIM)
+        k = tl.load(key_cache + offsets[:, None] + dims[None, :], written[:, None] & real_dims, other=0.0)
+        v = tl.load(value_cache + offsets[:, None] + dims[None, :], written[:, None] & real_dims, other=0.0)
+
+        scores = tl.dot(q.to(k.dtype), tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
+        if CAPPED:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
+        age = (first_position + rows // GROUP)[:, None] - positions[None, :]
+        scores = tl.where(written[None, :] & (age >= 0) & (age < window), scores * LOG2_E, -float("inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # only a row that saw nothing sums to less
+    mixed = mixed / total[:, None]
+    row_ids = tokens * (KV_HEADS * GROUP) + heads
+    if splits == 1:
+        tl.store(output + row_ids[:, None] * DIM + dims[None, :], mixed, real_rows[:, None] & real_dims)
+    else:
+        part_ids = row_ids * splits + split
+        tl.store(parts + part_ids[:, None] * DIM + dims[None, :], mixed, real_rows[:, None] & real_dims)
+        tl.store(part_weights + part_ids, peak + tl.log2(total), real_rows)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def combine(
+    parts, part_weights, output, splits,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Average the shares of one token's head. `part_weights` holds log2 of each share's softmax sum."""
+    row = tl.program_id(0).to(tl.int64)
+    shares, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    part_ids = row * splits + shares
+    logs = tl.load(part_weights + part_ids, mask=shares < splits, other=-float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    real = (shares < splits)[:, None] & (dims < DIM)[None, :]
+    values = tl.load(parts + part_ids[:, None] * DIM + dims[None, :], mask=real, other=0.0)
+    mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + row * DIM + dims, mixed, mask=dims < DIM)

@@ -1,0 +1,111 @@
+"""Random attention steps, and how far a kernel's result for one is from the reference's."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from runner.kernels.cuda import attention_kernel
+from runner.kernels.paged import AttentionBatch
+from runner.kernels.reference import ReferenceAttention
+
+
+@dataclass(frozen=True)
+class Step:
+    sequences: tuple[tuple[int, int], ...]  # (new tokens, context with them)
+    heads: int = 4
+    kv_heads: int = 2
+    dim: int = 16
+    block_size: int = 16
+    window: int | None = None
+    softcap: float | None = None
+    first_block: int = 0
+    context_bound: int = 0  # a graph knows only an upper bound
+    heads_first: bool = False  # how the query lies in memory
+
+
+DECODING = ((1, 1), (1, 16), (1, 17), (1, 70))
+MIXED = ((1, 33), (37, 37), (1, 1), (5, 90), (32, 48))
+STEPS = {
+    "decoding": Step(DECODING),
+    "prompts beside decoding": Step(MIXED),
+    "no grouping": Step(MIXED, heads=2),
+    "groups of three": Step(MIXED, heads=6),
+    "a group wider than a tile": Step(((1, 20), (1, 3)), heads=20, kv_heads=1),
+    "head size 80": Step(MIXED, dim=80),
+    "head size 8": Step(DECODING, dim=8),
+    "blocks of five": Step(MIXED, block_size=5),
+    "query stored head by head": Step(MIXED, heads_first=True),
+    "window": Step(MIXED, window=7),
+    "window of one": Step(DECODING, window=1),
+    "soft cap": Step(MIXED, softcap=1.5),
+    "long context, split": Step(((1, 700), (1, 3))),
+    "long window, split": Step(((1, 700),), window=300),
+    "guesses after a long context, split": Step(((6, 515),), window=257, softcap=2.0),
+    "short context under a large bound": Step(((1, 5),), context_bound=4096),
+}
+
+
+def make_batch(step):
+    """The step's metadata, with blocks in random order. Table entries past a context name a spare block."""
+    counts = [-(-context // step.block_size) for _, context in step.sequences]
+    order = (torch.randperm(sum(counts)) + step.first_block + 1).split(counts)
+    tables = torch.nn.utils.rnn.pad_sequence(order, batch_first=True, padding_value=step.first_block)
+    widths, contexts = zip(*step.sequences, strict=True)
+    slots = [
+        _slots(tables[row], context - width, context, step)
+        for row, (width, context) in enumerate(step.sequences)
+    ]
+    return AttentionBatch(
+        slots=torch.cat(slots),
+        query_starts=torch.tensor([0, *accumulate(widths)], dtype=torch.int32),
+        context_lens=torch.tensor(contexts, dtype=torch.int32),
+        block_tables=tables.int(),
+        max_query_len=max(widths),
+        max_context_len=max(*contexts, step.context_bound),
+    )
+
+
+def _slots(table, start, stop, step):
+    positions = torch.arange(start, stop)
+    return table[positions // step.block_size].long() * step.block_size + positions % step.block_size
+
+
+def run(kernel, step, dtype, device, rounding=None):
+    """The kernel's output and the cache it leaves. Every slot that the step does not own holds NaN."""
+    torch.manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape).to(rounding or dtype).to(device, dtype)
+
+    batch = make_batch(step)
+    shape = (int(batch.block_tables.max()) + 1, step.kv_heads, step.block_size, step.dim)
+    cache = kernel.allocate(shape, dtype, torch.device(device))
+    for tensor in (cache.keys, cache.values):
+        tensor[step.first_block :] = torch.nan
+        for table, (width, context) in zip(batch.block_tables, step.sequences, strict=True):
+            past = _slots(table, 0, context - width, step)
+            written = random(len(past), step.kv_heads, step.dim)
+            tensor[past // step.block_size, :, past % step.block_size] = written
+
+    merged = random(len(batch.slots), step.heads + 2 * step.kv_heads, step.dim)
+    query, key, value = merged.split([step.heads, step.kv_heads, step.kv_heads], dim=1)
+    if step.heads_first:
+        query = query.transpose(0, 1).contiguous().transpose(0, 1)
+    options = {"scale": step.dim**-0.5, "window": step.window, "softcap": step.softcap}
+    output = kernel(query, key, value, cache, batch.to(torch.device(device)), **options)
+    used = slice(step.first_block, None)
+    return [tensor.float().cpu() for tensor in (output, cache.keys[used], cache.values[used])]
+
+
+def assert_matches_reference(step, dtype, device):
+    output, *cache = run(attention_kernel(), step, dtype, device)
+    expected, *expected_cache = run(ReferenceAttention(), step, torch.float32, "cpu", rounding=dtype)
+    tolerance = max(2e-5, 3 * torch.finfo(dtype).eps)
+    torch.testing.assert_close(output, expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(cache, expected_cache, atol=0, rtol=0, equal_nan=True)
+
+
+def launch(steps, dtype):
+    for step in steps:
+        run(attention_kernel(), step, dtype, "cpu")
