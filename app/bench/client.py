@@ -1,0 +1,173 @@
+"""Sends one streaming request and times its events."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeAlias
+
+import aiohttp
+
+from app.bench.errors import BenchError
+from app.bench.events import Event, EventReader, StreamError, error_message, parse_event, token_count
+from app.bench.records import SECOND, Body, Outcome, Record
+from app.bench.target import Endpoint, Target
+
+OnResponse: TypeAlias = Callable[[Event], None]
+
+_MAX_ERROR_BYTES = 2**16
+_RESPONSES_PER_TOKEN = 32  # generous, since a server may send a character at a time
+_SECONDS_TO_CLOSE = 1.0
+
+
+class Client:
+    """Talks to one server. Times follow the event loop's clock, which never steps back."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, target: Target, endpoint: Endpoint, model: str
+    ) -> None:
+        self.target, self.endpoint, self.model = target, endpoint, model
+        self._session = session
+        self._loop = asyncio.get_running_loop()
+        self._epoch = time.time_ns() - round(self._loop.time() * SECOND)
+
+    def now(self) -> int:
+        return self._epoch + round(self._loop.time() * SECOND)
+
+    def begin(self, body: Body) -> Record:
+        """Start a request's record. The caller keeps it, so that it outlives a cancelled `send`."""
+        now = self.now()
+        return Record(body=self.endpoint.dress(body, self.model), sent=now, ended=now)
+
+    async def send(self, record: Record, on_response: OnResponse | None = None) -> Record:
+        """Fill the record in. A failure of the server or the network is its outcome, not an exception."""
+        url = f"{self.target.url}/{self.endpoint.path}"
+        try:
+            async with (
+                asyncio.timeout(self.target.timeout) as deadline,
+                self._session.post(url, json=record.body, allow_redirects=False) as response,
+            ):
+                if response.status == 200:
+                    await self._read_stream(response, record, deadline, on_response)
+                else:
+                    await _read_rejection(response, record)
+        except TimeoutError:
+            _fail(record, f"timed out: no output for {self.target.timeout:g} s")
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            _fail(record, error_message(str(error)) or type(error).__name__)
+        finally:
+            if record.outcome is not Outcome.COMPLETED:
+                record.ended = self.now()
+        return record
+
+    async def _read_stream(
+        self,
+        response: aiohttp.ClientResponse,
+        record: Record,
+        deadline: asyncio.Timeout,
+        on_response: OnResponse | None,
+    ) -> None:
+        finished, most_responses = False, _most_responses(record.body)
+        async for data in _events(response):
+            record.ended = self.now()
+            if data == "[DONE]":
+                record.outcome = Outcome.COMPLETED
+                deadline.reschedule(None)
+                await _wait_for_close(response)
+                return
+            event = parse_event(data)
+            finished |= event.finished
+            if event.completion_tokens is not None:
+                record.prompt_tokens, record.completion_tokens = event.prompt_tokens, event.completion_tokens
+            if event.has_output:
+                record.response_times.append(record.ended)
+                record.responses.append(data)
+                if len(record.responses) > most_responses:
+                    raise StreamError("the server streams on, far past max_tokens")
+                deadline.reschedule(self._loop.time() + self.target.timeout)
+                if on_response:
+                    on_response(event)
+        if not finished:
+            streamed = response.content_type == "text/event-stream"
+            raise StreamError(
+                "the stream ended without its final event"
+                if streamed
+                else f"the reply is {response.content_type}, not an event stream"
+            )
+        record.outcome = Outcome.COMPLETED
+
+
+@asynccontextmanager
+async def connect(target: Target, connector: aiohttp.BaseConnector | None = None) -> AsyncIterator[Client]:
+    """Open a client, asking the server for whatever the target leaves unsaid."""
+    async with aiohttp.ClientSession(
+        connector=connector or aiohttp.TCPConnector(limit=0),
+        headers={"Authorization": f"Bearer {target.token}"} if target.token else None,
+        timeout=aiohttp.ClientTimeout(total=None),
+    ) as session:
+        model = target.model if target.model is not None else await _first_model(session, target)
+        endpoint = target.endpoint or (Endpoint.LLM if model is None else Endpoint.CHAT)
+        if model is None and endpoint is not Endpoint.LLM:
+            raise BenchError(f"{target.url}/v1/models names no model; pass --model")
+        yield Client(session, target, endpoint, model or "")
+
+
+async def _first_model(session: aiohttp.ClientSession, target: Target) -> str | None:
+    url = f"{target.url}/v1/models"
+    try:
+        async with asyncio.timeout(target.timeout), session.get(url, allow_redirects=False) as response:
+            if response.status in (401, 403):
+                raise BenchError(f"{url} answered {response.status}; pass the right --auth-token")
+            if response.status not in (200, 404, 405):
+                raise BenchError(f"{url} answered {response.status}: {await _error_text(response)}")
+            with suppress(ValueError, LookupError, TypeError):
+                return str((await response.json(content_type=None))["data"][0]["id"])
+    except TimeoutError:
+        raise BenchError(f"{url} did not answer in {target.timeout:g} s") from None
+    except (aiohttp.ClientError, OSError, UnicodeError) as error:
+        raise BenchError(f"cannot reach {target.url}; is the server running? ({error})") from None
+    return None
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[str]:
+    reader = EventReader()
+    async for piece in response.content.iter_any():
+        for data in reader.feed(piece):
+            if data := data.strip():
+                yield data
+    for data in reader.feed(b"\n\n"):  # Some servers leave out the last blank line.
+        if data := data.strip():
+            yield data
+
+
+async def _wait_for_close(response: aiohttp.ClientResponse) -> None:
+    """A server frees a request's place when the reply ends, so the next request must not race that."""
+    with suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(_SECONDS_TO_CLOSE):
+            while await response.content.readany():
+                pass
+
+
+async def _read_rejection(response: aiohttp.ClientResponse, record: Record) -> None:
+    message = await _error_text(response)
+    full = response.status in (429, 503) or "insufficient capacity" in message
+    record.outcome = Outcome.REFUSED if full else Outcome.ERROR
+    record.detail = f"HTTP {response.status}: {message}"
+
+
+async def _error_text(response: aiohttp.ClientResponse) -> str:
+    try:
+        body = await response.content.readexactly(_MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        body = short.partial
+    return error_message(body.decode(errors="replace"))
+
+
+def _most_responses(body: Body) -> float:
+    tokens = token_count(body.get("max_completion_tokens")) or token_count(body.get("max_tokens")) or math.inf
+    return tokens * (token_count(body.get("n")) or 1) * _RESPONSES_PER_TOKEN
+
+
+def _fail(record: Record, detail: str) -> None:
+    record.outcome, record.detail = Outcome.ERROR, detail

@@ -1,0 +1,104 @@
+"""The three ways to launch requests: a steady level, Poisson arrivals and a ramp."""
+
+import asyncio
+import itertools
+import math
+import random
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from app.bench.client import Client, OnResponse
+from app.bench.errors import BenchError
+from app.bench.records import SECOND, Body, Experiment, Mode, Outcome, Record
+
+PAUSE_AFTER_REFUSAL = 1.0  # seconds; without it one refused client would use up a level's requests at once
+
+
+@dataclass
+class Driver:
+    """Runs experiments. They gather in `experiments` as they go, so cancelling loses no measurement."""
+
+    client: Client
+    bodies: Iterator[Body]
+    experiments: list[Experiment] = field(default_factory=list)
+    on_end: Callable[[Record], None] = lambda record: None
+
+    async def steady(self, clients: int, count: int | None = None, seconds: float = math.inf) -> Experiment:
+        """Keep `clients` requests in flight until `count` have been sent or `seconds` have passed."""
+
+        def more() -> bool:
+            in_time = self.client.now() - experiment.boundaries[0] < seconds * SECOND
+            return in_time and len(experiment.records) != count
+
+        async def keep_sending() -> None:
+            while more():
+                record = await self._launch(experiment)
+                if record.outcome is Outcome.REFUSED and more():
+                    await asyncio.sleep(PAUSE_AFTER_REFUSAL)
+
+        async with self._experiment(Mode.STEADY, clients) as (experiment, tasks):
+            for _ in range(clients):
+                tasks.create_task(keep_sending())
+        return experiment
+
+    async def poisson(
+        self, rate: float, rng: random.Random, count: int | None = None, seconds: float = math.inf
+    ) -> Experiment:
+        """Send at random moments, `rate` a second on average, however slowly the server answers."""
+        loop = asyncio.get_running_loop()
+        start = loop.time()
+        # Moments count from the start, so that a late launch does not delay the ones after it.
+        moments = itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0)
+        async with self._experiment(Mode.POISSON, rate) as (experiment, tasks):
+            for moment in itertools.islice(moments, count):
+                if moment >= seconds:
+                    break
+                await asyncio.sleep(start + moment - loop.time())
+                tasks.create_task(self._launch(experiment))
+        return experiment
+
+    async def ramp(self, totals: range, period: int) -> Experiment:
+        """Launch up to each total in turn, once all of the latest group have had `period` responses."""
+        async with self._experiment(Mode.RAMP, totals[-1]) as (experiment, tasks):
+            for total in totals:
+                if launched := len(experiment.records):
+                    experiment.boundaries.append(self.client.now())
+                group = [asyncio.Event() for _ in range(total - launched)]
+                for reached in group:
+                    tasks.create_task(self._launch_for_period(experiment, period, reached))
+                for reached in group:
+                    await reached.wait()
+        return experiment
+
+    async def _launch_for_period(self, experiment: Experiment, period: int, reached: asyncio.Event) -> None:
+        number, responses = len(experiment.records) + 1, itertools.count(1)
+        record = await self._launch(
+            experiment, lambda _: reached.set() if next(responses) == period else None
+        )
+        if not reached.is_set():
+            cause = record.detail or "add --request-parameter ignore_eos:true:bool or lower --request-period"
+            raise BenchError(
+                f"request {number} ended after {len(record.responses)} responses, "
+                f"before its period of {period}: {cause}"
+            )
+
+    async def _launch(self, experiment: Experiment, on_response: OnResponse | None = None) -> Record:
+        record = self.client.begin(next(self.bodies))
+        experiment.records.append(record)
+        self.on_end(await self.client.send(record, on_response))
+        return record
+
+    @asynccontextmanager
+    async def _experiment(
+        self, mode: Mode, value: float
+    ) -> AsyncIterator[tuple[Experiment, asyncio.TaskGroup]]:
+        experiment = Experiment(mode, value, boundaries=[self.client.now()])
+        self.experiments.append(experiment)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                yield experiment, tasks
+        except* BenchError as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            experiment.boundaries.append(self.client.now())

@@ -1,0 +1,74 @@
+"""Where a run's results go: the terminal, and the files that were asked for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from app.bench.errors import BenchError
+from app.bench.export import export_text
+from app.bench.records import Run
+from app.bench.summary import summarize_run
+from app.bench.tables import csv_text, problems, terminal_table
+from app.bench.terminal import console
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    export: Path | None = None
+    csv: Path | None = None
+    html: Path | None = None
+    plot_dir: Path | None = None
+
+    def check(self, inputs: Sequence[Path]) -> None:
+        """Fail before the run, not after it."""
+        if (self.html or self.plot_dir) and not find_spec("matplotlib"):
+            raise BenchError("--html and --plot-dir need matplotlib: pip install 'llm-runner[plot]'")
+        taken = {path.resolve() for path in inputs}
+        for path in filter(None, (self.export, self.csv, self.html, self.plot_dir)):
+            if path.resolve() in taken:
+                raise BenchError(
+                    f"{path} is named twice, and would be overwritten; give each file its own name"
+                )
+            taken.add(path.resolve())
+            nearest = next(place for place in (path, *path.resolve().parents) if os.path.exists(place))  # noqa: PTH110
+            must_be_folder = nearest != path or path == self.plot_dir
+            if nearest.is_dir() != must_be_folder:
+                raise BenchError(f"cannot write {path}: {nearest} is {'not ' * must_be_folder}a folder")
+            if not os.access(nearest, os.W_OK):
+                raise BenchError(f"cannot write {path}: {nearest} is read-only")
+
+    def deliver(self, runs: Sequence[Run]) -> None:
+        """Show and save every run. The export file holds the last one."""
+        out = console()
+        for run in runs:
+            out.print(terminal_table(run.label, summarize_run(run)))
+            for line in problems(run):
+                out.print(line, soft_wrap=True)
+        if self.export:
+            _write(self.export, export_text(runs[-1]))
+        if self.csv:
+            _write(self.csv, csv_text(runs))
+        if self.html or self.plot_dir:
+            self._draw(runs)
+
+    def _draw(self, runs: Sequence[Run]) -> None:
+        from app.bench.plots import PLOTS  # matplotlib is an extra
+        from app.bench.report import report_text
+
+        images = {plot: plot.png(runs) for plot in PLOTS}
+        if self.html:
+            _write(self.html, report_text(runs, images))
+        if self.plot_dir:
+            for plot, image in images.items():
+                _write(self.plot_dir / f"{plot.name}.png", image)
+
+
+def _write(path: Path, content: str | bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    console(stderr=True).print(f"Wrote {path}", soft_wrap=True)

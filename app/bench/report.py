@@ -1,0 +1,31 @@
+"""The HTML report: one file that needs no network and runs no script."""
+
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from importlib.resources import files
+
+from jinja2 import Template
+
+from app.bench.plots import Plot
+from app.bench.records import SECOND, Run
+from app.bench.summary import summarize_run
+from app.bench.tables import cells, headings, problems
+
+
+def report_text(runs: Sequence[Run], images: Mapping[Plot, bytes]) -> str:
+    source = (files("app.bench") / "report.html").read_text(encoding="utf-8")
+    template: Template = Template(source, autoescape=True, trim_blocks=True)
+    return template.render(
+        runs=runs,
+        images=[(plot, b64encode(image).decode()) for plot, image in images.items()],
+        summarize_run=summarize_run,
+        headings=headings,
+        cells=cells,
+        problems=problems,
+        started=_started,
+    )
+
+
+def _started(run: Run) -> str:
+    return f"{datetime.fromtimestamp(run.records[0].sent / SECOND, UTC):%Y-%m-%d %H:%M} UTC"

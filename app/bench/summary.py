@@ -1,0 +1,116 @@
+"""The statistics of each level, or of each segment of a ramp."""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from app.bench.records import MILLISECOND, SECOND, Experiment, Mode, Outcome, Record, Run
+
+
+class Percentiles(NamedTuple):
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """One window of time. A figure that nothing in it measured is None.
+
+    Counts, first tokens and latencies are those of the requests sent in the window. Gaps, speeds and
+    throughput are those of every response that arrived in it.
+    """
+
+    mode: Mode
+    level: float  # clients, requests a second, or requests launched so far
+    seconds: float
+    in_flight: float  # the mean over the window
+    requests: int
+    completed: int
+    refused: int
+    errors: int
+    tokens_per_second: float | None
+    requests_per_second: float
+    stream_tokens_per_second: float | None  # the median stream's
+    first_token_ms: Percentiles
+    gap_ms: Percentiles
+    latency_ms: Percentiles
+
+
+def percentile(values: Iterable[float | None], share: float) -> float | None:
+    """Interpolates between the two nearest values, as NumPy does."""
+    ordered = sorted(value for value in values if value is not None)
+    if not ordered:
+        return None
+    place = share * (len(ordered) - 1)
+    low, high = ordered[math.floor(place)], ordered[math.ceil(place)]
+    return low + (high - low) * (place % 1)
+
+
+def summarize_run(run: Run) -> list[Summary]:
+    return [summary for experiment in run.experiments for summary in summarize(experiment)]
+
+
+def summarize(experiment: Experiment) -> list[Summary]:
+    sent = [record.sent for record in experiment.records]  # in order, as they were launched
+    cuts = [0, *(bisect_left(sent, moment) for moment in experiment.boundaries[1:-1]), len(sent)]
+    windows = zip(itertools.pairwise(experiment.boundaries), itertools.pairwise(cuts), strict=True)
+    return [
+        _summarize_window(experiment, start, end, first, last)
+        for (start, end), (first, last) in windows
+        if first < last
+    ]
+
+
+def _summarize_window(experiment: Experiment, start: int, end: int, first: int, last: int) -> Summary:
+    launched = experiment.records[first:last]
+    completed = [record for record in launched if record.outcome is Outcome.COMPLETED]
+    open_now = [record for record in experiment.records[:last] if record.ended >= start]
+    shares = [_share(record, start, end) for record in open_now]
+    tokens = [share.tokens for share in shares if share.tokens is not None]
+    span = max(end - start, 1)
+    finished = sum(r.outcome is Outcome.COMPLETED and start < r.ended <= end for r in open_now)
+    return Summary(
+        mode=experiment.mode,
+        level=last if experiment.mode is Mode.RAMP else experiment.value,
+        seconds=span / SECOND,
+        in_flight=sum(min(record.ended, end) - max(record.sent, start) for record in open_now) / span,
+        requests=len(launched),
+        completed=len(completed),
+        refused=sum(record.outcome is Outcome.REFUSED for record in launched),
+        errors=sum(record.outcome is Outcome.ERROR for record in launched),
+        tokens_per_second=sum(tokens) * SECOND / span if tokens else None,
+        requests_per_second=finished * SECOND / span,
+        stream_tokens_per_second=percentile((share.tokens_per_second for share in shares), 0.5),
+        first_token_ms=_percentiles([record.first_token_ms for record in launched]),
+        gap_ms=_percentiles([gap / MILLISECOND for share in shares for gap in share.gaps]),
+        latency_ms=_percentiles([record.latency_ms for record in completed]),
+    )
+
+
+class _Share(NamedTuple):
+    """The part of one stream that arrived in a window."""
+
+    gaps: list[int]
+    tokens: float | None = None
+    tokens_per_second: float | None = None
+
+
+def _share(record: Record, start: int, end: int) -> _Share:
+    times = record.response_times
+    low, high = bisect_right(times, start), bisect_right(times, end)
+    gaps = [times[index] - times[index - 1] for index in range(max(low, 1), high)]
+    if not record.completion_tokens or record.outcome is Outcome.ERROR or low == high:
+        return _Share(gaps)
+    if len(times) == 1:
+        return _Share(gaps, record.completion_tokens)
+    # `usage` gives only the total: the first response counts as one token, and the others share the rest.
+    later = (record.completion_tokens - 1) * len(gaps) / (len(times) - 1)
+    return _Share(gaps, later + (low == 0), later * SECOND / sum(gaps) if any(gaps) else None)
+
+
+def _percentiles(values: Sequence[float | None]) -> Percentiles:
+    return Percentiles(*(percentile(values, share) for share in (0.5, 0.9, 0.99)))

@@ -1,0 +1,97 @@
+"""Summaries as rows: for the terminal, the report and CSV."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from app.bench.records import Mode, Outcome, Run
+from app.bench.summary import Percentiles, Summary, summarize_run
+
+LEVEL_NAMES = {Mode.STEADY: "Clients", Mode.POISSON: "Rate", Mode.RAMP: "Launched"}
+_MOST_PROBLEMS = 5
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 99.95 else f"{value:.1f}"
+
+
+def headings(mode: Mode) -> list[str]:
+    return [
+        LEVEL_NAMES[mode],
+        "In\nflight",
+        "Done/\nrefused/\nerrors",
+        "Tok/s\nin all",
+        "Tok/s\neach",
+        "First token\nms\np50/p90/p99",
+        "Gap\nms\np50/p90/p99",
+        "Latency\nms\np50/p90/p99",
+    ]
+
+
+def cells(summary: Summary) -> list[str]:
+    spreads = (summary.first_token_ms, summary.gap_ms, summary.latency_ms)
+    return [
+        f"{summary.level:g}",
+        number(summary.in_flight),
+        f"{summary.completed}/{summary.refused}/{summary.errors}",
+        number(summary.tokens_per_second),
+        number(summary.stream_tokens_per_second),
+        *("/".join(map(number, spread)) for spread in spreads),
+    ]
+
+
+def terminal_table(label: str, summaries: Sequence[Summary]) -> Table:
+    table = Table(
+        title=Text(label), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for heading in headings(summaries[0].mode):
+        table.add_column(heading, justify="right", overflow="fold")
+    for summary in summaries:
+        table.add_row(*cells(summary))
+    return table
+
+
+def problems(run: Run) -> list[str]:
+    """What the figures alone would hide."""
+    records = run.records
+    causes = Counter(f"{record.outcome}: {record.detail}" for record in records if record.detail)
+    lines = [f"{count} × {cause}" for cause, count in causes.most_common(_MOST_PROBLEMS)]
+    if len(causes) > _MOST_PROBLEMS:
+        lines.append(f"{len(causes) - _MOST_PROBLEMS} more causes are in the export file")
+    if cut := sum(record.outcome is Outcome.INTERRUPTED for record in records):
+        lines.append(f"{cut} × interrupted: their tokens count only if the server had sent usage")
+    if silent := sum(r.outcome is Outcome.COMPLETED and r.completion_tokens is None for r in records):
+        lines.append(f"{silent} × completed without usage: their tokens are not counted")
+    return lines
+
+
+def csv_text(runs: Sequence[Run]) -> str:
+    rows = [{"run": _as_text(run.label), **_flatten(row)} for run in runs for row in summarize_run(run)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _flatten(summary: Summary) -> dict[str, object]:
+    row: dict[str, object] = {}
+    for name in (field.name for field in fields(summary)):
+        if isinstance(value := getattr(summary, name), Percentiles):
+            row |= {f"{name}_{share}": figure for share, figure in value._asdict().items()}
+        else:
+            row[name] = value
+    return {name: round(value, 3) if isinstance(value, float) else value for name, value in row.items()}
+
+
+def _as_text(cell: str) -> str:
+    """A label may come from the server, and a spreadsheet would run one that looks like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

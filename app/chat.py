@@ -1,0 +1,104 @@
+"""`llm-runner chat`: talk to a running worker from the terminal, and see its speed."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from app.bench import terminal
+from app.bench.errors import BenchError
+from app.bench.events import Event
+from app.bench.records import Body, Outcome, Record
+from app.bench.syntax import parse_parameter
+from app.bench.target import DEFAULT_TIMEOUT, DEFAULT_URL, Target
+
+
+def chat(
+    message: Annotated[
+        str | None, typer.Argument(help="Answer this and exit. Default: a conversation.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.7,
+    url: terminal.Url = DEFAULT_URL,
+    model: terminal.Model = None,
+    endpoint: terminal.Route = None,
+    auth_token: terminal.Token = None,
+    timeout: terminal.Timeout = DEFAULT_TIMEOUT,
+    request_parameter: terminal.Parameters = None,
+) -> None:
+    """Talk to a running worker. Ctrl-C stops a reply, /reset forgets the conversation, /exit leaves."""
+    with terminal.clean_exit():
+        target = Target(url, endpoint, model, auth_token, timeout)
+        settings: Body = {"max_tokens": max_tokens, "temperature": temperature}
+        settings.update(map(parse_parameter, request_parameter or ()))
+        opening = [{"role": "system", "content": system}] if system else []
+        history = opening
+        interactive = message is None and sys.stdin.isatty()
+        for line in _lines(interactive) if message is None else [message]:
+            if line == "/reset":
+                history = opening
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                reply = _ask(target, {"messages": asked, **settings})
+            except (BenchError, KeyboardInterrupt) as error:
+                if not interactive:
+                    raise
+                _note(f"{str(error) or 'Stopped'}. That message is left out of the conversation.")
+            else:
+                history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+        _note("Ctrl-C stops a reply, /reset forgets the conversation, /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) != "/exit":
+            if line:
+                yield line
+
+
+def _ask(target: Target, body: Body) -> str:
+    """Print the reply as it arrives, and return it."""
+    import asyncio
+
+    from app.bench.client import connect
+
+    pieces: list[str] = []
+
+    def show(event: Event) -> None:
+        pieces.append(event.text)
+        typer.secho(terminal.printable(event.reasoning), nl=False, err=True, dim=True)
+        typer.echo(terminal.printable(event.text), nl=False)
+
+    async def send() -> Record:
+        async with connect(target) as client:
+            return await client.send(client.begin(body), show)
+
+    try:
+        record = asyncio.run(send())
+    finally:
+        if pieces:
+            typer.echo()
+    if record.outcome is not Outcome.COMPLETED:
+        raise BenchError(record.detail)
+    _note(_speed(record))
+    return "".join(pieces)
+
+
+def _speed(record: Record) -> str:
+    figures = (
+        (record.completion_tokens, "{} tokens"),
+        (record.tokens_per_second, "{:.1f} tokens/s"),
+        (record.first_token_ms, "first token in {:.0f} ms"),
+    )
+    return f"[{', '.join(form.format(value) for value, form in figures if value is not None)}]"
+
+
+def _note(text: str) -> None:
+    typer.secho(terminal.printable(text), err=True, dim=True)
