@@ -1,6 +1,6 @@
 """One step's work, as the scheduler hands it to the model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(slots=True)
@@ -26,6 +26,11 @@ class Span:
     @property
     def width(self) -> int:
         return self.end - self.start
+
+    def narrowed(self) -> "Span":
+        """A smaller span from the same start: without its guesses, or else its first half."""
+        stop = self.stop if self.guesses else self.start + self.width // 2
+        return replace(self, stop=stop, guesses=(), outputs=max(0, self.outputs - (self.end - stop)))
 
 
 @dataclass(slots=True)

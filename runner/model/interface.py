@@ -1,6 +1,7 @@
 """What the rest of the library sees of a loaded model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -17,6 +18,9 @@ class Executor(Protocol):
 
         A plan that raised may be run again, whole or in parts.
         """
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        """Copy each (source, target) block in every layer. Called once, before the step's `forward`."""
 
     def forget(self, key: int) -> None:
         """Drop whatever is kept for a sequence outside the paged cache."""
@@ -46,3 +50,8 @@ class LoadedModel:
     weight_files: tuple[str, ...]  # with config.json; what a saved state's fingerprint covers
     # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
     rope_switch: int | None = None
+
+    @cached_property
+    def token_limit(self) -> int:
+        """Ids from here up only pad the logits; the tokenizer has no text for them."""
+        return min(self.info.vocab_size, int(max(self.tokenizer.get_vocab().values())) + 1)

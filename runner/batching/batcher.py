@@ -1,0 +1,206 @@
+"""The engine's step: schedule, run, sample, record."""
+
+import logging
+import time
+from collections import Counter
+from traceback import format_tb
+from typing import Any
+
+from torch import Tensor
+
+from runner.batching.drawing import Turn, draw_tokens
+from runner.batching.evaluation import Evaluation
+from runner.batching.job import Generation, Job
+from runner.batching.retry import forward_in_parts, is_fatal
+from runner.engine.cost import StepCost, Work
+from runner.engine.plan import Span
+from runner.engine.scheduler import Scheduler
+from runner.errors import EngineError, GenerationError
+from runner.model.interface import Executor
+from runner.replies import TokenLogprob
+from runner.sampling.sampler import score
+from runner.status import EngineStats
+
+logger = logging.getLogger(__name__)
+
+
+class Batcher:
+    """Runs on the engine's thread. Other threads only add to `in_hand`, read it, and call `abort`."""
+
+    def __init__(self, executor: Executor, scheduler: Scheduler, cost: StepCost, *, guess: bool) -> None:
+        self.in_hand: set[Job | Evaluation[Any]] = set()
+        self.counts: Counter[str] = Counter()
+        self._executor = executor
+        self._scheduler = scheduler
+        self._cost = cost
+        self._guess = guess
+        self._tasks: dict[int, Generation | Evaluation[Any]] = {}  # by sequence key
+        self._batch_size = 0
+        self._expected, self._expected_by = 0, 0.0
+
+    def start(self, job: Job) -> None:
+        leader, prompt = job.choices[0], job.request.prompt_token_ids
+        leader.sequence.tokens += prompt[len(leader.sequence.tokens) :]
+        leader.sequence.cached_tokens = None
+        if job.request.params.prompt_logprobs is not None and not leader.draws:
+            leader.sequence.score_from = 0
+            job.prompt_logprobs.append(TokenLogprob(token_id=prompt[0], logprob=None))
+        self._enlist(leader)
+
+    def evaluate(self, evaluation: Evaluation[Any]) -> None:
+        evaluation.sequence.tokens += evaluation.tokens[len(evaluation.sequence.tokens) :]
+        self._tasks[evaluation.sequence.key] = evaluation
+        self._scheduler.add(evaluation.sequence)
+
+    def drop(self, work: Job | Evaluation[Any], error: GenerationError | None = None) -> None:
+        """Stop working on something that may have ended already, and tell its caller if it failed."""
+        for task in work.choices if isinstance(work, Job) else [work]:
+            self._retire(task)
+        self.in_hand.discard(work)
+        if error is not None:
+            work.fail(error)
+
+    def abort(self, error: EngineError) -> None:
+        for work in list(self.in_hand):
+            work.fail(EngineError(*error.args))  # one each, as raising an error writes to it
+
+    def stats(self) -> EngineStats:
+        pool = self._scheduler.tables.pool
+        return EngineStats(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            batch_size=self._batch_size if self._tasks else 0,
+            blocks_total=pool.size,
+            blocks_used=pool.size - pool.free,
+            preemptions=self._scheduler.preemptions,
+            **self.counts,
+        )
+
+    def patience(self) -> float | None:
+        """Threads that each drive a context come back one by one; wait briefly, so that they share a step."""
+        if not self._tasks:
+            return None
+        if len(self._tasks) < self._expected and all(isinstance(t, Evaluation) for t in self._tasks.values()):
+            return max(0.0, self._expected_by - time.monotonic())
+        return 0.0
+
+    def step(self) -> None:
+        """Advance every scheduled sequence by one forward pass."""
+        began = time.monotonic()
+        plan = self._scheduler.plan()
+        work = Work.of(plan.spans)
+        self._expected, self._batch_size = len(self._tasks), len(plan.spans)
+        self.counts["steps"] += 1
+        if plan.copies:
+            self._executor.copy_blocks(plan.copies)
+        parts = forward_in_parts(self._executor, plan.spans)
+        for spans, outcome in parts:
+            if not isinstance(outcome, GenerationError):
+                self._record(spans, outcome, began)
+            elif task := self._tasks.get(spans[0].key):
+                self.drop(task.job if isinstance(task, Generation) else task, outcome)
+        ended = time.monotonic()
+        self._expected_by = ended + max(0.002, (ended - began) / 2)
+        if parts[0][0] is plan.spans:  # not retried
+            self._cost.observe(work, ended - began)
+
+    def _record(self, spans: list[Span], logits: Tensor, began: float) -> None:
+        turns: list[Turn] = []
+        end = 0
+        for span in spans:
+            end += span.outputs
+            task, complete = self._tasks.get(span.key), span.stop == len(span.tokens)
+            if task is None:
+                continue  # a sibling has failed in this step
+            if isinstance(task, Generation):
+                self._read_prompt(task.job, span, logits, end, began)
+                if complete:
+                    row = end - 1 - len(span.guesses)
+                    turns += [Turn(choice, span, row) for choice in (task, *task.job.unforked)]
+                    continue
+            self._scheduler.record(task.sequence, span, [])
+            if isinstance(task, Evaluation) and complete:
+                self.drop(task)
+                task.complete(logits[end - 1])
+        draw_tokens(logits, turns)
+        for turn in turns:
+            self._advance(turn)
+        for turn in turns:  # last, so that a reader who sees the end finds the blocks already free
+            self._deliver(turn)
+
+    def _read_prompt(self, job: Job, span: Span, logits: Tensor, end: int, began: float) -> None:
+        sequence = job.choices[0].sequence
+        if job.queue_seconds is None:
+            job.queue_seconds = max(0.0, began - job.submitted_at)
+            job.cached_tokens = sequence.cached_tokens or 0
+            self.counts.update(prompt_tokens=len(span.tokens), cached_tokens=job.cached_tokens)
+        if sequence.score_from is not None:
+            targets = span.tokens[span.stop - span.outputs + 1 : span.stop + 1]
+            if targets:
+                rows = logits[end - span.outputs :][: len(targets)]
+                job.prompt_logprobs += score(rows, targets, job.request.params.prompt_logprobs or 0)
+
+    def _advance(self, turn: Turn) -> None:
+        choice, job, tokens = turn.choice, turn.choice.job, turn.tokens
+        if choice.sequence.key != turn.span.key:
+            return  # a fork, which its leader has seen to
+        self._scheduler.record(choice.sequence, turn.span, tokens)
+        if turn.span.guesses:
+            self.counts.update(guessed_tokens=len(turn.span.guesses), accepted_guesses=len(tokens[1:]))
+        for fork in job.unforked:
+            if fork.draws and not fork.finished:
+                fork.sequence.tokens += (*job.request.prompt_token_ids, fork.draws[0].token)
+                self._scheduler.fork(choice.sequence, fork.sequence)
+                self._enlist(fork)
+        job.unforked = []
+        if choice.finished:
+            self._retire(choice)
+
+    def _deliver(self, turn: Turn) -> None:
+        job = turn.choice.job
+        if turn.error is not None and is_fatal(turn.error):
+            raise turn.error
+        if job not in self.in_hand:
+            return
+        job.open_choices -= turn.choice.finished and turn.error is None
+        if not job.open_choices:
+            self.in_hand.discard(job)
+        for chunk in turn.chunks:
+            self.counts["completion_tokens"] += len(chunk.token_ids)
+            job.streamer.send(chunk)
+        job.sent += len(turn.chunks)
+        if turn.error is not None:
+            self.drop(job, _sampling_failure(turn.error))
+        elif not job.open_choices:
+            job.streamer.end()
+        elif job.max_unread is not None and job.sent - job.read > job.max_unread:
+            self.drop(job, GenerationError(f"the reader fell more than {job.max_unread} chunks behind"))
+
+    def _enlist(self, choice: Generation) -> None:
+        # Choices that are yet to fork draw from the leader's last prompt row, so it must not be a guess's.
+        may_guess = self._guess and choice.recipe.params.n == 1
+        choice.sequence.max_length = choice.recipe.start + choice.limit if may_guess else 0
+        self._tasks[choice.sequence.key] = choice
+        self._scheduler.add(choice.sequence)
+
+    def _retire(self, task: Generation | Evaluation[Any]) -> None:
+        sequence = task.sequence
+        if self._tasks.get(sequence.key) is not task:
+            return
+        del self._tasks[sequence.key]
+        sequence.max_length, sequence.score_from = 0, None
+        if isinstance(task, Evaluation) or task.job.keeps_sequence:
+            self._scheduler.park(sequence)
+        else:
+            self._scheduler.remove(sequence)
+
+
+def _sampling_failure(error: Exception) -> GenerationError:
+    if isinstance(error, GenerationError):
+        logger.error("A request failed: %s", error)
+        return error
+    # Only the kind and the place: a grammar's or decoder's own message may quote the user's text.
+    logger.error(
+        "A request failed with %s\n%s", type(error).__name__, "".join(format_tb(error.__traceback__))
+    )
+    return GenerationError(f"choosing or decoding a token failed ({type(error).__name__})")

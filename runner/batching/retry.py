@@ -1,0 +1,54 @@
+"""Runs a step, and narrows a failure down to the sequence that causes it."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from runner.engine.plan import Plan, Span
+from runner.errors import GenerationError
+from runner.model.interface import Executor
+
+logger = logging.getLogger(__name__)
+
+Part = tuple[list[Span], Tensor | GenerationError]
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+_DEVICE_FAULTS = ("cuda error", "cublas_status", "device-side assert", "triton error [cuda]")
+
+
+def forward_in_parts(executor: Executor, spans: list[Span]) -> list[Part]:
+    """One part, if all goes well. Otherwise halves, down to a single token, which alone may fail."""
+    try:
+        return [(spans, executor.forward(Plan(spans)))]
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        out_of_memory = _is_out_of_memory(error)
+        if len(spans) == 1 and spans[0].width == 1:
+            logger.exception("A request failed in the model")
+            cause = "the worker ran out of memory for" if out_of_memory else "the model failed on"
+            return [(spans, GenerationError(f"{cause} this request"))]
+        width = sum(span.width for span in spans)
+        logger.warning("A step of %d tokens failed (%s); retrying it smaller", width, type(error).__name__)
+    # Only out here has the traceback let go of the failed step's tensors.
+    if out_of_memory and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if len(spans) == 1:
+        return forward_in_parts(executor, [spans[0].narrowed()])
+    half = len(spans) // 2
+    return forward_in_parts(executor, spans[:half]) + forward_in_parts(executor, spans[half:])
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether the device is lost: after such an error CUDA refuses every later call in the process."""
+    from_device = isinstance(error, torch.AcceleratorError) or _mentions(error, _DEVICE_FAULTS)
+    return from_device and not _is_out_of_memory(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or _mentions(error, _OUT_OF_MEMORY)
+
+
+def _mentions(error: Exception, phrases: tuple[str, ...]) -> bool:
+    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)

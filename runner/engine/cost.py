@@ -1,0 +1,108 @@
+"""Learns how long a step takes on this machine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.engine.plan import Span
+
+_REFIT_STEPS = 32
+_SMOOTHING = 0.15
+
+
+class Work(NamedTuple):
+    """What a step is made of. `StepCost.rates` has the same fields, in seconds for one of each."""
+
+    steps: float = 0  # reading the weights once
+    outputs: float = 0  # rows of logits, sampled and delivered
+    tokens: float = 0
+    context: float = 0  # cached positions read
+    pairs: float = 0  # query and key pairs
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Work":
+        outputs = tokens = context = pairs = 0.0
+        for span in spans:
+            width = span.width
+            outputs += span.outputs
+            tokens += width
+            context += span.start + width
+            pairs += width * (span.start + (width + 1) / 2)
+        return cls(1, outputs, tokens, context, pairs)
+
+    @classmethod
+    def decoding(cls, sequences: int, context: int) -> "Work":
+        """A step that gives one token each to sequences whose lengths add up to `context`."""
+        return cls(1, sequences, sequences, context, context)
+
+    @classmethod
+    def chunk(cls, start: int, width: int) -> "Work":
+        """What `width` prompt tokens from position `start` add to a step."""
+        return cls(0, 0, width, start + width, width * (start + (width + 1) / 2))
+
+
+@dataclass
+class _Average:
+    work: list[float]
+    seconds: float
+    count: int = 1
+
+
+class StepCost:
+    """A non-negative linear fit of step time to `Work`.
+
+    It is fitted to one running average for each size of step, not to recent steps: an hour of decoding
+    must not make it forget what a prompt costs. `_drift` follows quick changes, such as a busy neighbour.
+    """
+
+    def __init__(self) -> None:
+        self.rates = Work()
+        self._drift = 1.0
+        self._averages: dict[tuple[int, ...], _Average] = {}
+        self._observed = 0
+
+    def seconds(self, work: Work) -> float:
+        return self._drift * sum(rate * amount for rate, amount in zip(self.rates, work, strict=True))
+
+    def observe(self, work: Work, seconds: float) -> None:
+        if (expected := self.seconds(work)) > 0:
+            seconds = min(seconds, 4 * expected)  # one stall says little about the next step
+            self._drift *= (max(seconds, expected / 4) / expected) ** _SMOOTHING
+        size = tuple(int(amount).bit_length() for amount in (work.outputs, work.tokens, work.context))
+        average = self._averages.get(size)
+        if average is None:
+            self._averages[size] = _Average(list(work), seconds)
+        else:
+            average.count += 1
+            share = max(_SMOOTHING, 1 / average.count)
+            average.work = [old + share * (new - old) for old, new in zip(average.work, work, strict=True)]
+            average.seconds += share * (seconds - average.seconds)
+        self._observed += 1
+        if average is None or self._observed % _REFIT_STEPS == 0:
+            self._refit(work)
+
+    def _refit(self, latest: Work) -> None:
+        averages = list(self._averages.values())
+        weights = np.sqrt([min(average.count, 16) for average in averages])
+        # Dividing by the time makes the fit minimise relative error, so long steps do not drown short ones.
+        rows = np.array([np.divide(average.work, max(average.seconds, 1e-9)) for average in averages])
+        before = self.seconds(latest)
+        self.rates = Work(*_non_negative_fit(rows * weights[:, None], weights).tolist())
+        if before > 0 and (after := self.seconds(latest)) > 0:
+            # What the new rates now explain must leave the drift, or it would count twice.
+            low, high = sorted((1.0, self._drift))
+            self._drift = min(max(self._drift * before / after, low), high)
+
+
+def _non_negative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Least squares, dropping the most negative term until none is left."""
+    scale = np.maximum(np.linalg.norm(rows, axis=0), 1e-12)
+    active = np.ones(rows.shape[1], dtype=bool)
+    while True:
+        fit = np.zeros(rows.shape[1])
+        fit[active] = np.linalg.lstsq((rows / scale)[:, active], targets, rcond=1e-4)[0]
+        if fit.min() >= 0:
+            return np.asarray(fit / scale)
+        active[fit.argmin()] = False

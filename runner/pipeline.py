@@ -1,0 +1,146 @@
+"""The library's front door."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from runner.batching.job import Job
+from runner.batching.lease import CLOSED, Lease
+from runner.errors import InvalidRequestError
+from runner.options import LoadOptions
+from runner.params import Prompt, SamplingParams
+from runner.replies import Reply
+from runner.request import Request
+from runner.state.context import Context
+from runner.state.slots import Slot
+from runner.status import EngineStats, ModelInfo
+from runner.stream import Stream
+from runner.text.vocabulary import token_bytes
+
+
+class LLMPipeline:
+    """Serves one model, given as a hub id or a folder. `options` are the fields of `LoadOptions`.
+
+    It is safe from many threads, whose requests share forward passes. Pipelines with the same model and
+    options share the weights, the engine and the cache.
+    """
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        self._lease = Lease(model, LoadOptions(**options))
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        cache_prompt: bool = True,
+        cache_salt: str | None = None,
+    ) -> Reply:
+        """Wait for the whole reply."""
+        with self.stream(prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt) as stream:
+            return Reply.from_chunks(stream)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        cache_prompt: bool = True,
+        cache_salt: str | None = None,
+    ) -> Stream:
+        """Start a reply, and return its chunks as they come."""
+        return self.submit(self.prepare(prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt))
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Reply]:
+        """Run all the prompts together, with the same `params` or with one each. Replies keep their order."""
+        if isinstance(prompts, str):
+            raise InvalidRequestError("prompts must be a list of prompts, not one string", "prompts")
+        prompts = list(prompts)
+        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequestError(f"{len(prompts)} prompts came with {len(each)} params", "params")
+        requests = list(map(self.prepare, prompts, each))
+        with ExitStack() as stack:
+            streams = [stack.enter_context(self.submit(request)) for request in requests]
+            return [Reply.from_chunks(stream) for stream in streams]
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        cache_prompt: bool = True,
+        cache_salt: str | None = None,
+    ) -> Request:
+        """The slow half of `stream`: template, tokens and grammar. Keep it off an event loop."""
+        return self._lease.runtime.preparer.prepare(
+            prompt, params or SamplingParams(), cache_prompt=cache_prompt, cache_salt=cache_salt
+        )
+
+    def submit(self, request: Request, *, max_unread: int | None = None) -> Stream:
+        """The instant half of `stream`. The request fails once `max_unread` chunks wait for their reader.
+
+        Raises `OverloadedError` if it would break the promise of `min_tokens_per_second`.
+        """
+        job = Job(self._lease.runtime.model, request, request._recipe.seeded(), max_unread=max_unread)
+        self._lease.submit(job)
+        return Stream(job, partial(self._lease.cancel, job))
+
+    def context(self, *, cache_salt: str | None = None) -> Context:
+        """A new, empty context on this model."""
+        return Context(self._lease, cache_salt)
+
+    def slot(self) -> Slot:
+        """A new, empty slot: it remembers a stream's sequence, so that it can be saved."""
+        return Slot(self._lease)
+
+    def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids that the model would be given for `prompt`."""
+        if prompt == "" and not add_special_tokens:
+            return []
+        encoder = self._lease.runtime.preparer.encoder
+        return encoder.encode(prompt, add_special_tokens=add_special_tokens).token_ids
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of `token_ids`, special tokens included."""
+        runtime = self._lease.runtime
+        runtime.preparer.check_token_ids(token_ids, "tokens")
+        return str(runtime.model.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token's bytes, which may be only a part of a character."""
+        return token_bytes(self._lease.shared.model.tokenizer, token_id)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._lease.shared.model.info
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing more will be served, or None while the engine is well."""
+        return CLOSED if self._lease.closed else self._lease.shared.loop.failure
+
+    def stats(self) -> EngineStats:
+        return self._lease.shared.batcher.stats()
+
+    def has_room(self) -> bool:
+        """False if the promise of `min_tokens_per_second` would refuse even a short request now."""
+        return self._lease.shared.has_room()
+
+    def retry_after(self) -> float:
+        """An estimate of the seconds until the work in hand leaves room for more."""
+        return self._lease.shared.retry_after()
+
+    def close(self) -> None:
+        """End this pipeline's open streams with `EngineError`. The last pipeline on a model frees it."""
+        self._lease.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

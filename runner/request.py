@@ -1,0 +1,44 @@
+"""A prompt made ready for the engine."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+
+from runner.params import SamplingParams
+from runner.sampling.grammar import Grammar, GrammarSource
+from runner.text.reply import ReplyFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """With a reply's tokens, all that is needed to rebuild its sampling and decoding state."""
+
+    params: SamplingParams
+    start: int  # the reply's first position
+    continues: bool  # it carries on the prompt's own text, so a leading space matters
+    reply_format: ReplyFormat
+    grammar_source: GrammarSource | None
+    seed: int = 0
+    index: int = 0
+
+    def seeded(self) -> "Recipe":
+        """With the caller's seed, or else a fresh one."""
+        return replace(self, seed=secrets.randbits(63) if self.params.seed is None else self.params.seed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A checked and tokenised prompt, from `LLMPipeline.prepare`. It may be submitted any number of times."""
+
+    prompt_token_ids: tuple[int, ...] = field(repr=False)
+    cache_prompt: bool = True
+    cache_salt: str | None = field(default=None, repr=False)
+    _recipe: Recipe = field(repr=False)
+    _grammar: Grammar | None = field(repr=False)
+
+    @property
+    def params(self) -> SamplingParams:
+        return self._recipe.params
+
+
+def salt_bytes(cache_salt: str | None) -> bytes:
+    return (cache_salt or "").encode(errors="surrogatepass")

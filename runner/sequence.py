@@ -1,0 +1,33 @@
+"""A run of tokens and its place in the cache."""
+
+import itertools
+from dataclasses import dataclass, field
+
+_keys = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Once it has been given to the scheduler, only the engine's thread changes it."""
+
+    tokens: list[int]
+    salt: bytes = b""  # only sequences with the same salt share cached prefixes
+    max_length: int = 0  # guesses stay short of this; 0 asks for none
+    score_from: int | None = None  # logits are wanted from this position on, not just at the last
+    key: int = field(default_factory=lambda: next(_keys))
+
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0  # positions that the blocks hold
+    names: list[bytes] = field(default_factory=list)  # of its full blocks, as far as worked out
+    published: int = 0  # blocks already offered to the prefix cache
+    long_rope: bool = False  # which of LongRoPE's two frequency sets its keys were rotated with
+    cached_tokens: int | None = None  # positions that it did not have to compute when it first ran
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are wanted."""
+        return len(self.tokens) - 1 if self.score_from is None else self.score_from

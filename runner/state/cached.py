@@ -1,0 +1,67 @@
+"""A context's sequence inside the engine."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from torch import Tensor
+
+from runner.batching.lease import Lease
+from runner.errors import StateError
+from runner.request import salt_bytes
+from runner.sequence import Sequence
+from runner.state.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+class CachedSequence:
+    """Always a prefix of its owner's tokens. The engine may take its blocks whenever it is not running."""
+
+    def __init__(self, lease: Lease, cache_salt: str | None) -> None:
+        self.sequence = Sequence([], salt_bytes(cache_salt))
+        self._lease = lease
+        loop, scheduler = lease.runtime.loop, lease.runtime.scheduler
+        self.close = weakref.finalize(self, loop.post, partial(scheduler.remove, self.sequence))
+
+    @classmethod
+    def restored(cls, lease: Lease, snapshot: Snapshot, cache: dict[str, Tensor]) -> "CachedSequence":
+        restored, runtime = cls(lease, snapshot.cache_salt), lease.runtime
+        if cache and snapshot.tokens and runtime.model.info.paged:
+            restored.sequence.tokens += snapshot.tokens
+            write = partial(runtime.model.executor.write_cache, tensors=cache)
+            try:
+                if any(tensor.shape[:1] != (len(snapshot.tokens),) for tensor in cache.values()):
+                    raise ValueError("its length is not that of the tokens")
+                runtime.loop.call(partial(runtime.scheduler.restore, restored.sequence, write))
+            except ValueError as error:
+                restored.close()
+                raise StateError(f"the saved cache does not fit this model: {error}") from error
+        return restored
+
+    def logits(self, tokens: list[int]) -> Tensor:
+        """Compute up to the end of `tokens`, and return the last one's logits."""
+        return self._evaluate(tokens, lambda logits: logits.to("cpu", copy=True))
+
+    def read(self, tokens: list[int]) -> dict[str, Tensor]:
+        """The keys and values of `tokens`, computed again if they had been given up."""
+        executor = self._lease.runtime.model.executor
+        if not tokens or not self._lease.runtime.model.info.paged:
+            return {}
+        return self._evaluate(tokens, lambda _: executor.read_cache(self.sequence.blocks, len(tokens)))
+
+    def truncate(self, length: int) -> None:
+        runtime = self._lease.shared
+        runtime.loop.post(partial(runtime.scheduler.tables.truncate, self.sequence, length))
+
+    def share_with(self, child: "CachedSequence") -> None:
+        def fork() -> None:
+            child.sequence.tokens += self.sequence.tokens
+            scheduler.fork(self.sequence, child.sequence)
+
+        scheduler = self._lease.runtime.scheduler
+        self._lease.runtime.loop.post(fork)
+
+    def _evaluate(self, tokens: list[int], then: Callable[[Tensor], T]) -> T:
+        return self._lease.runtime.evaluate(self.sequence, tokens, then)

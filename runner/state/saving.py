@@ -1,0 +1,24 @@
+"""Moves a context's state between the engine and bytes."""
+
+from runner.batching.lease import Lease
+from runner.errors import InvalidRequestError, StateError
+from runner.state import file
+from runner.state.cached import CachedSequence
+from runner.state.snapshot import Snapshot
+
+
+def save(lease: Lease, snapshot: Snapshot, cached: CachedSequence) -> bytes:
+    return file.encode(snapshot, cached.read(snapshot.tokens), lease.runtime.fingerprint)
+
+
+def load(lease: Lease, data: bytes) -> tuple[Snapshot, CachedSequence]:
+    runtime = lease.runtime
+    snapshot, cache = file.decode(data, runtime.fingerprint)
+    try:
+        if snapshot.tokens:
+            runtime.preparer.extend([], snapshot.tokens)
+        if snapshot.recipe is not None:
+            runtime.preparer.request(snapshot.tokens, snapshot.recipe)
+    except InvalidRequestError as error:
+        raise StateError(f"the saved state cannot be used here: {error}") from error
+    return snapshot, CachedSequence.restored(lease, snapshot, cache)
