@@ -1,0 +1,85 @@
+"""The kinds of value that settings take, read as people write them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+
+from app.hardware import visible_gpus
+
+_BYTES = TypeAdapter(ByteSize)
+
+
+def unquoted(value: Any) -> Any:
+    """`docker run --env-file` passes quotes and carriage returns on as part of the value."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _any_case(**synonyms: str) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        return synonyms.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+    return BeforeValidator(read)
+
+
+def _size(value: Any) -> int:
+    text = re.sub(r"(?i)(?<=[kmgt])i$", "iB", str(value))  # Kubernetes writes 24Gi
+    text = re.sub(r"(?i)(?<=[kmgt])$", "B", text)
+    try:
+        # ByteSize ignores what follows a number, and would read 1,5GB as one byte.
+        if re.fullmatch(r"[\d.]+ *[a-zA-Z]*", text) and (size := int(_BYTES.validate_python(text))) > 0:
+            return size
+    except ValidationError:
+        pass
+    raise ValueError("should be a size above 0, such as 500MB or 24GiB")
+
+
+def _memory_budget(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    entries = [re.split(r"[=:](?!\d+[=:])", entry) for entry in re.sub(r"""[{}"'\s]""", "", value).split(",")]
+    if len(entries) == len(entries[0]) == 1:
+        return dict.fromkeys(range(len(visible_gpus())) or ["cpu"], _size(value))
+    budget: dict[int | str, int] = {}
+    for entry in entries:
+        device = entry[0].lower().removeprefix("cuda:")
+        if len(entry) != 2 or not (device == "cpu" or device.isdecimal()):
+            raise ValueError("should be one size, or a list such as 0=20GiB,1=20GiB,cpu=64GB")
+        budget[device if device == "cpu" else int(device)] = _size(entry[1])
+    return budget
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be an address that starts with http:// or https://")
+    return value.rstrip("/")
+
+
+AnyCase = _any_case()
+DType = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    _any_case(bf16="bfloat16", fp16="float16", half="float16", fp32="float32"),
+]
+Quantization = Annotated[Literal["none", "int8", "nf4"], _any_case(off="none")]
+Switch = Annotated[
+    Literal["auto", "off"],
+    _any_case(
+        **dict.fromkeys(("on", "true", "yes", "1"), "auto"), **dict.fromkeys(("false", "no", "0"), "off")
+    ),
+]
+OverloadStatus = Annotated[
+    Literal[503, 500], BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
+]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Size = Annotated[int, BeforeValidator(_size)]
+MemoryBudget = Annotated[dict[int | str, int] | None, BeforeValidator(_memory_budget)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Url = Annotated[str, AfterValidator(_url)]

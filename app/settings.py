@@ -1,0 +1,175 @@
+"""Every setting of the worker, defined once. Each is a flag of `llm-runner serve` and a variable."""
+
+import dataclasses
+import os
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from app import setting_types as types
+from app.env_file import read_env_file
+from runner import LoadOptions
+
+_LIBRARY = LoadOptions()
+_NEEDED_TO_REGISTER = ("orchestrator_url", "orchestrator_secret", "runner_url", "runner_price")
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class SettingsError(Exception):
+    """The worker cannot start as configured. The message names each setting at fault."""
+
+
+class ModelSettings(BaseSettings):
+    """Model"""
+
+    model_id: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "A hub id or a folder.")
+    model_dir: types.Folder | None = _setting(None, "The Hugging Face cache to look in first.")
+    revision: str | None = _setting(None, "A branch, tag or commit of the model.")
+    served_model_name: str | None = _setting(None, "The name that clients see, if not the model's own.")
+    trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    dtype: types.DType = _setting("auto", "auto, bfloat16, float16 or float32.")
+    quantization: types.Quantization = _setting("none", "none, int8 or nf4.")
+    use_8bit: bool = _setting(False, "The same as QUANTIZATION=int8.")
+
+
+class EngineSettings(BaseSettings):
+    """Memory and engine"""
+
+    max_memory: types.MemoryBudget = _setting(None, "Each device's budget: 20GiB, or 0=20GiB,cpu=64GB.")
+    gpu_memory_utilization: types.Share = _setting(_LIBRARY.gpu_memory_utilization, "Share of a GPU to use.")
+    kv_cache_bytes: types.Size | None = _setting(None, "The KV cache's budget, such as 4GiB.")
+    max_model_len: PositiveInt | None = _setting(None, "The context, in tokens.")
+    max_num_seqs: PositiveInt = _setting(_LIBRARY.max_num_seqs, "Most sequences in a step.")
+    max_num_batched_tokens: PositiveInt | None = _setting(None, "Most tokens in a step.")
+    block_size: PositiveInt = _setting(_LIBRARY.block_size, "Tokens in a block of the cache.")
+    threads: PositiveInt | None = _setting(None, "Compute threads, if not the container's CPU limit.")
+    native_kernels: types.Switch = _setting("auto", "auto, or off for the torch reference.")
+    speculation: types.Switch = _setting("auto", "Prompt-lookup decoding: auto or off.")
+    step_timeout_seconds: types.Positive = _setting(
+        _LIBRARY.step_timeout_seconds, "A step this long means that the engine is dead."
+    )
+    tensor_parallel_size: PositiveInt = _setting(1, "No effect: layers are split over every visible GPU.")
+    pipeline_parallel_size: PositiveInt = _setting(1, "No effect, for the same reason.")
+
+
+class ServerSettings(BaseSettings):
+    """Server"""
+
+    host: str = _setting("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
+    capacity: PositiveInt = _setting(32, "Most sequences admitted at once, running or waiting.")
+    min_tokens_per_second: types.Positive | None = _setting(None, "The speed promised to each stream.")
+    overload_status: types.OverloadStatus = _setting(503, "A refusal's status: 503 or 500.")
+    auth_token: SecretStr | None = _setting(None, "The bearer token that clients must send.")
+    admin_token: SecretStr | None = _setting(None, "The bearer token for id_slot and slot actions.")
+    slot_save_path: types.Folder | None = _setting(None, "The folder for saved slots; unset: no saving.")
+    slot_save_max_bytes: types.Size = _setting("10GiB", "The most that this folder may hold.")
+    drain_seconds: types.NonNegative = _setting(5.0, "How long streams may go on after SIGTERM.")
+    keep_alive_seconds: PositiveInt = _setting(120, "How long an idle connection stays open.")
+    log_format: Annotated[Literal["text", "json"], types.AnyCase] = _setting("text", "text or json.")
+    verbose_logging: bool = _setting(False, "Log debugging detail and health polls too.")
+
+
+class LimitSettings(BaseSettings):
+    """Limits"""
+
+    max_body_bytes: types.Size = _setting("4MiB", "A request's body.")
+    max_json_depth: int = Field(64, ge=8, le=190, description="Nesting of a JSON body.")
+    max_messages: PositiveInt = _setting(2048, "Messages in a conversation.")
+    max_tools: PositiveInt = _setting(256, "Tools in a request.")
+    max_stop_strings: PositiveInt = _setting(64, "Stop strings in a request.")
+    max_stop_length: PositiveInt = _setting(1024, "Characters in a stop string.")
+    max_listed_tokens: PositiveInt = _setting(4096, "Entries in logit_bias or stop_token_ids.")
+    max_n: PositiveInt = _setting(128, "Completions of one prompt.")
+    max_top_logprobs: PositiveInt = _setting(20, "Alternatives reported for each token.")
+    max_prompts: PositiveInt = _setting(128, "Prompts in a list.")
+    max_tokenize_bytes: types.Size = _setting("1MiB", "The body of /tokenize or /detokenize.")
+    max_grammar_bytes: types.Size = _setting(_LIBRARY.max_grammar_bytes, "A schema, grammar or regex.")
+    max_grammar_seconds: types.Positive = _setting(_LIBRARY.max_grammar_seconds, "Time to compile one.")
+    receive_timeout_seconds: types.Positive = _setting(30.0, "Time to send the headers, and the body.")
+    send_timeout_seconds: types.Positive = _setting(30.0, "How long a client may stop reading.")
+    max_unread_chunks: PositiveInt = _setting(4096, "Chunks of a choice kept for a client that lags.")
+
+
+class LivepeerSettings(BaseSettings):
+    """Livepeer"""
+
+    pipeline: Annotated[Literal["llm"] | None, types.AnyCase] = _setting(None, "llm, when managed.")
+    version: str = _setting(version("llm-runner"), "What /version reports.")
+    orchestrator_url: types.Url | None = _setting(None, "The orchestrator to register with.")
+    orchestrator_secret: SecretStr | None = _setting(None, "Its -orchSecret.")
+    orchestrator_verify_tls: bool = _setting(True, "Check its certificate; false if it is self-signed.")
+    runner_url: types.Url | None = _setting(None, "Where it can reach this worker.")
+    runner_price: types.NonNegative | None = _setting(None, "The price in US dollars.")
+    runner_price_unit: Annotated[Literal["hour", "fixed"], types.AnyCase] = _setting(
+        "hour", "What the price buys: hour, or fixed for a request."
+    )
+    runner_label: str | None = _setting(None, "This worker's name at the orchestrator.")
+
+
+class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, ModelSettings):
+    """All of the above. Their docstrings are the headings of `llm-runner serve --help`."""
+
+    model_config = SettingsConfigDict(
+        extra="ignore", frozen=True, protected_namespaces=(), enable_decoding=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        values = {name: types.unquoted(value) for name, value in given.items()}
+        return {name: value for name, value in values.items() if value not in ("", None)}
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.use_8bit and self.quantization == "nf4":
+            raise ValueError("USE_8BIT=true contradicts QUANTIZATION=nf4; set only one")
+        missing = [name.upper() for name in _NEEDED_TO_REGISTER if getattr(self, name) is None]
+        if 0 < len(missing) < len(_NEEDED_TO_REGISTER):
+            raise ValueError(f"registering as a live runner also needs {', '.join(missing)}")
+        return self
+
+    @property
+    def model_name(self) -> str:
+        """The model's public name. A folder's path is the operator's business, so only its end shows."""
+        if self.served_model_name:
+            return self.served_model_name
+        folder = Path(self.model_id).expanduser()
+        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model_id) and not folder.is_dir():
+            return self.model_id
+        cached = re.search(r"models--([^/]+)/snapshots/", folder.as_posix())
+        return cached[1].replace("--", "/") if cached else folder.absolute().name
+
+    def load_options(self) -> dict[str, Any]:
+        """The keyword arguments for `LLMPipeline`."""
+        names = {field.name for field in dataclasses.fields(LoadOptions)} & Settings.model_fields.keys()
+        options = {name: getattr(self, name) for name in names}
+        return options | {"quantization": "int8"} if self.use_8bit else options
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Read flags, then variables, then `./.env`; the first to give a setting wins."""
+    try:
+        # Exported, so that HF_TOKEN and CUDA_VISIBLE_DEVICES in the file reach their libraries.
+        for name, value in read_env_file(Path(".env")).items():
+            name = name.upper() if name.lower() in Settings.model_fields else name
+            if not os.environ.get(name):
+                os.environ[name] = value
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number GPUs as nvidia-smi does
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        raise SettingsError("\n".join(map(_describe, error.errors()))) from None
+    except (OSError, ValueError) as error:
+        raise SettingsError(str(error)) from None
+
+
+def _describe(error: Any) -> str:
+    reason: str = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{error['loc'][0].upper()}={error['input']}: {reason}" if error["loc"] else reason
