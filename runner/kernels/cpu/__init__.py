@@ -1,0 +1,11 @@
+"""Native kernels for the CPU, compiled on first use."""
+
+from runner.kernels.cpu.attention import NativeAttention
+from runner.kernels.cpu.build import native_library
+from runner.kernels.paged import PagedAttention
+
+
+def attention_kernel() -> PagedAttention | None:
+    """Paged attention in float32, or None where the kernels cannot be built."""
+    library = native_library()
+    return NativeAttention(library) if library else None

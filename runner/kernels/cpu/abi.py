@@ -1,0 +1,75 @@
+"""The native library's functions and structs, field for field as `native/` declares them."""
+
+import ctypes
+from ctypes import Structure, c_float, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "panels scales levels bias") + _fields(c_int64, "outputs inputs format")
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "slots query_starts context_lens block_tables"),
+        *_fields(c_int64, "tokens sequences table_width"),
+    )
+
+
+class Attention(Structure):
+    _fields_ = (
+        ("cache", c_void_p),
+        *_fields(c_int64, "heads kv_heads head_dim block_size window"),
+        *_fields(c_float, "scale softcap"),
+    )
+
+
+class Norm(Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(Matrix, "query key value output gate up down"),
+        *_fields(Norm, "attention_norm mlp_norm query_norm key_norm"),
+        ("attention", Attention),
+    )
+
+
+class Activations(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "hidden normed query key value attended gated cos sin"),
+        ("rotary_dim", c_int64),
+    )
+
+
+class Library:
+    """One build of the kernels. ctypes releases the GIL for the length of each call."""
+
+    def __init__(self, path: Path) -> None:
+        native = ctypes.CDLL(str(path))
+        self.lanes: int = native.vector_lanes()
+        self.run_linear, self.read_rows = native.run_linear, native.read_rows
+        self.run_attention, self.run_decoder = native.run_attention, native.run_decoder
+        to = ctypes.POINTER
+        self.run_linear.argtypes = (to(Matrix), c_void_p, c_int64, c_void_p, c_int64)
+        self.read_rows.argtypes = (to(Matrix), c_void_p, c_int64, c_void_p)
+        self.run_attention.argtypes = (to(Attention), to(Batch), *[c_void_p] * 4, c_int64)
+        self.run_decoder.argtypes = (to(Layer), c_int64, to(Batch), to(Activations), c_int64)
+
+
+def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """Where a tensor's data begins. The caller keeps the tensor alive while native code uses it."""
+    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"the CPU kernels need a contiguous {dtype} tensor on the CPU, "
+            f"not {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()

@@ -1,0 +1,43 @@
+"""Memory for weights and caches: on huge pages where the system has them, and resident only once written."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2**21
+_CACHE_LINE = 64
+_ARENA_BYTES = 64 * 2**20
+
+
+def reserve(size: int) -> Tensor:
+    """`size` zeroed bytes, returned to the system when the last view of them goes."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    return whole[start : start + size]
+
+
+class Arena:
+    """Lays matrices end to end, so that those smaller than a huge page can share one."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._free):
+            self._free = reserve(max(size, _ARENA_BYTES))
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken
+
+
+def release_freed() -> None:
+    """Give the system back what glibc keeps of freed tensors."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,147 @@
+// Products of float32 rows with packed matrices.
+#pragma once
+
+#include "matrix.h"
+#include "team.h"
+#include "tile.h"
+
+// A task multiplies a block of rows, which stays in the L2 cache, by a strip of two panels.
+#ifndef BLOCK_ROWS
+#define BLOCK_ROWS 48
+#endif
+constexpr int STRIP = 2 * PANEL;
+#ifndef LOOKAHEAD
+#define LOOKAHEAD 2048
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+#ifndef WIDEN_FROM
+#define WIDEN_FROM 3
+#endif
+
+typedef Vec StripRow[STRIP / LANES];
+
+// One or two rows wait on memory. Two panels at once give the CPU enough independent sums to keep up.
+template <int ROWS, class P>
+void multiply_few(P left, P right, const float* x, int64_t depth, StripRow* out) {
+    Vec sums[ROWS][4] = {};
+    auto part = [&](int64_t first, int64_t count, int64_t ahead) ALWAYS_INLINE {
+        accumulate(sums, x + first, depth, count, [&](int64_t k, Vec* w) ALWAYS_INLINE {
+            __builtin_prefetch(left.data + (first + k + ahead) * P::STEP, 0, HINT);
+            __builtin_prefetch(right.data + (first + k + ahead) * P::STEP, 0, HINT);
+            left.widen(first + k, w);
+            right.widen(first + k, w + 2);
+        });
+    };
+    int64_t ahead = std::min<int64_t>(LOOKAHEAD / P::STEP, depth);
+    part(0, depth - ahead, ahead);
+    part(depth - ahead, ahead, ahead + depth);  // each panel's successor lies two panels on
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < 4; v++) out[r][v] = sums[r][v];
+}
+
+// Meanwhile fetches `pace` bytes for each input, from `ahead` on. With KEEP, saves the widened weights.
+template <int ROWS, bool KEEP, class P>
+__attribute__((noinline)) void multiply_tile(P panel, const float* x, int64_t depth, const char* ahead,
+                                             int64_t pace, Vec* widened, Vec* out) {
+    Vec sums[ROWS][2] = {};
+    accumulate(sums, x, depth, depth, [&](int64_t k, Vec* w) ALWAYS_INLINE {
+        __builtin_prefetch(ahead + k * pace, 0, HINT);
+        panel.widen(k, w);
+        if constexpr (KEEP) widened[2 * k] = w[0], widened[2 * k + 1] = w[1];
+    });
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < 2; v++) out[r * (STRIP / LANES) + v] = sums[r][v];
+}
+
+// The first tile widens the panel for the rest. Together they fetch the next panel at an even pace.
+template <class P>
+void multiply_many(P panel, const float* x, int64_t rows, int64_t depth, Vec* out) {
+    int64_t tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(P::STEP, tiles);
+    const char* ahead = panel.data + depth * (P::STEP - pace) + LOOKAHEAD;
+    bool reuse = tiles >= WIDEN_FROM && !std::is_same_v<P, Panel<FLOAT32>>;
+    Vec* widened = reuse ? scratch(2 * depth) : nullptr;
+    Panel<FLOAT32> copy(Matrix{(const char*)widened, nullptr, nullptr, nullptr, PANEL, depth, FLOAT32}, 0);
+    for_each_tile(rows, [&](int64_t first, auto height) {
+        const float* from = x + first * depth;
+        Vec* to = out + first * (STRIP / LANES);
+        if (!reuse) multiply_tile<height, false>(panel, from, depth, ahead, pace, nullptr, to);
+        else if (first == 0) multiply_tile<height, true>(panel, from, depth, ahead, pace, widened, to);
+        else multiply_tile<height, false>(copy, from, depth, ahead, pace, nullptr, to);
+        ahead += depth * pace;
+    });
+}
+
+// out = x @ (one strip of the matrix).T + bias, for at most BLOCK_ROWS rows.
+inline void multiply_strip(const Matrix& matrix, int64_t strip, const float* x, int64_t rows, StripRow* out) {
+    with_panel(matrix, 2 * strip, [&](auto left) {
+        decltype(left) right(matrix, 2 * strip + 1);
+        if (rows == 1) return multiply_few<1>(left, right, x, matrix.inputs, out);
+        if (rows == 2) return multiply_few<2>(left, right, x, matrix.inputs, out);
+        multiply_many(left, x, rows, matrix.inputs, out[0]);
+        multiply_many(right, x, rows, matrix.inputs, out[0] + 2);
+    });
+    for (int v = 0; v < STRIP / LANES; v++) {
+        int64_t column = strip * STRIP + v * LANES;
+        if (matrix.format == INT8)
+            for (int64_t r = 0; r < rows; r++) out[r][v] *= load(matrix.scales + column);
+        if (matrix.bias)
+            for (int64_t r = 0; r < rows; r++) out[r][v] += load(matrix.bias + column);
+    }
+}
+
+// Write, or add, a strip to the rows of `out` that have `columns` columns.
+inline void write_strip(const StripRow* result, int64_t rows, int64_t strip, float* out, int64_t columns,
+                        bool add) {
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t v = 0, column = strip * STRIP; v < STRIP / LANES && column < columns; v++, column += LANES) {
+            float* to = out + r * columns + column;
+            store_first(to, add ? result[r][v] + load_first(to, columns - column) : result[r][v], columns - column);
+        }
+}
+
+inline int64_t strips_of(const Matrix& matrix) { return ceil_div(matrix.outputs, STRIP); }
+
+// Share task(first row, rows, strip) among the team.
+template <class Task>
+void share_strips(Team& team, int64_t rows, int64_t strips, Task task) {
+    int64_t tiles = ceil_div(rows, TILE_ROWS), blocks = ceil_div(rows, BLOCK_ROWS);
+    team.share(blocks * strips, [&](int64_t index) {
+        int64_t block = index / strips, first = tiles * block / blocks * TILE_ROWS;
+        task(first, std::min(rows, tiles * (block + 1) / blocks * TILE_ROWS) - first, index % strips);
+    });
+}
+
+struct Product {
+    const Matrix& matrix;
+    float* out;  // [rows, outputs]
+    bool add = false;
+};
+
+// Several products of the same rows, as if their matrices were one.
+inline void linear(Team& team, const float* x, int64_t rows, std::initializer_list<Product> products) {
+    int64_t strips = 0;
+    for (const Product& product : products) strips += strips_of(product.matrix);
+    share_strips(team, rows, strips, [&](int64_t first, int64_t count, int64_t strip) {
+        const Product* product = products.begin();
+        while (strip >= strips_of(product->matrix)) strip -= strips_of(product++->matrix);
+        const Matrix& matrix = product->matrix;
+        StripRow result[BLOCK_ROWS];
+        multiply_strip(matrix, strip, x + first * matrix.inputs, count, result);
+        write_strip(result, count, strip, product->out + first * matrix.outputs, matrix.outputs, product->add);
+    });
+}
+
+// out = silu(gate(x)) * up(x)
+inline void gated_linear(Team& team, const float* x, int64_t rows, const Matrix& gate, const Matrix& up,
+                         float* out) {
+    share_strips(team, rows, strips_of(gate), [&](int64_t first, int64_t count, int64_t strip) {
+        StripRow gates[BLOCK_ROWS], result[BLOCK_ROWS];
+        multiply_strip(gate, strip, x + first * gate.inputs, count, gates);
+        multiply_strip(up, strip, x + first * up.inputs, count, result);
+        for (int64_t r = 0; r < count; r++)
+            for (int v = 0; v < STRIP / LANES; v++) result[r][v] *= silu(gates[r][v]);
+        write_strip(result, count, strip, out + first * up.outputs, up.outputs, false);
+    });
+}

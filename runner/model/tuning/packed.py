@@ -1,0 +1,47 @@
+"""Modules that compute from a packed matrix, in place of a model's own."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from runner.kernels.cpu.matrix import PackedMatrix
+
+
+class PackedModule(nn.Module):
+    def __init__(self, matrix: PackedMatrix) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.panels = nn.Buffer(matrix.panels, persistent=False)  # so that sizing the model counts them
+
+    @functools.cached_property
+    def weight(self) -> Tensor:
+        """A second copy, made only for a model that reads a layer's weights instead of calling it."""
+        return self.unpack()
+
+    def unpack(self) -> Tensor:
+        return self.matrix.rows(torch.arange(self.matrix.outputs))
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix.outputs} x {self.matrix.inputs}, {self.matrix.format.name.lower()}"
+
+
+class PackedLinear(PackedModule):
+    def __init__(self, matrix: PackedMatrix, bias: Tensor | None) -> None:
+        super().__init__(matrix)
+        self.out_features, self.in_features = matrix.outputs, matrix.inputs
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix.multiply(x)
+
+
+class PackedEmbedding(PackedModule):
+    def __init__(self, matrix: PackedMatrix, scale: float | None) -> None:
+        super().__init__(matrix)
+        self.num_embeddings, self.embedding_dim = matrix.outputs, matrix.inputs
+        self._scale = scale
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = self.matrix.rows(ids)
+        return rows if self._scale is None else rows.mul_(self._scale)
