@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: serve test lint constraints
+
+# MODEL_ID and every other setting come from the environment: `make serve MODEL_ID=… PORT=…`.
+serve: .venv/serve.stamp
+	exec $(BIN)/llm-runner serve
+
+test: lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Record the versions in .venv. Without its `+cpu` suffix, torch's pin fits the CUDA build too.
+constraints:
+	{ echo '# The tested versions. `make constraints` writes this file from .venv.'; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
+
+# The stamps are written last, so an interrupted set-up is done again.
+.venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[test]'
+	touch .venv/serve.stamp $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
