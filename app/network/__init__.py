@@ -1,0 +1,1 @@
+"""Registration with a Livepeer orchestrator as a live runner."""
