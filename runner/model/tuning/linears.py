@@ -46,7 +46,7 @@ def pack_linears(model: Any, library: Library, undo: ExitStack) -> bool:
             undo.callback(model.set_submodule, name, module)
     # One float32 norm left in place would keep the whole checkpoint mapped.
     for parameter in model.parameters():
-        if type(parameter) is nn.Parameter and parameter.dtype == torch.float32:
+        if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.dtype == torch.float32:
             parameter.data = parameter.data.clone()
     return bool(swaps)
 

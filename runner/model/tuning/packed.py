@@ -12,7 +12,8 @@ class PackedModule(nn.Module):
     def __init__(self, matrix: PackedMatrix) -> None:
         super().__init__()
         self.matrix = matrix
-        self.panels = nn.Buffer(matrix.panels, persistent=False)  # so that sizing the model counts them
+        # A buffer, so that the model's size counts it; bytes, so that no change of dtype touches it.
+        self.panels = nn.Buffer(matrix.panels.view(torch.uint8), persistent=False)
 
     @functools.cached_property
     def weight(self) -> Tensor:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from runner.kernels.cpu.build import native_library
@@ -49,4 +50,5 @@ def _widen(model: nn.Module) -> None:
     """Turn the tensors that were not packed to float32."""
     for tensor in chain(model.parameters(), model.buffers()):
         if tensor.is_floating_point() and type(tensor) in (Tensor, nn.Parameter):
-            tensor.data = tensor.data.float()
+            with torch.inference_mode(tensor.is_inference()):  # as an offloaded module's are, once it has run
+                tensor.data = tensor.data.float()

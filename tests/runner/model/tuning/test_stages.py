@@ -149,11 +149,14 @@ def test_without_native_kernels_the_model_still_computes_in_float32(tmp_path, mo
 
 def test_one_narrow_copy_of_the_weights_is_kept(tmp_path):
     model = load(tmp_path, dtype=torch.bfloat16).float()
+    parameters = model.num_parameters()
     original = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
     assert tune_unchecked(model) == [PACKED, FUSED]
     assert formats(model) == {Format.BFLOAT16}
     assert model.model.embed_tokens.matrix is model.lm_head.matrix
     assert original() is None
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.model.buffers()))
+    assert held < 2.1 * parameters
     assert not any("weight" in vars(module) for module in model.modules())
 
 
@@ -171,7 +174,7 @@ def test_offloaded_modules_are_left_alone(tmp_path, offloaded):
         *(f"model.{it}" for it in ("embed_tokens", "rotary_emb", "norm", "layers.0", "layers.1")),
     ]
     device_map = dict.fromkeys(parts, "cpu") | {offloaded: "disk"}
-    model = load(tmp_path, device_map=device_map, offload_folder=tmp_path / "offload")
+    model = load(tmp_path, "qwen2", device_map=device_map, offload_folder=tmp_path / "offload")
     own = list(model.get_submodule(offloaded).modules())
     assert PACKED in tune_unchecked(model)
     assert list(model.get_submodule(offloaded).modules()) == own
