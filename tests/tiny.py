@@ -53,7 +53,6 @@ _CONFIGS = {
             "num_experts": 1,
             "num_experts_per_tok": 1,
             "mamba_d_state": 4,
-            "use_mamba_kernels": False,
         },
     ),
 }

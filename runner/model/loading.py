@@ -1,0 +1,140 @@
+"""Load a model: find it, place it, probe it, tune it, and size its cache."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.model.blueprint import Blueprint, draw_blueprint
+from runner.model.checkpoint import stored_dtypes, weight_files
+from runner.model.download import resolve_model
+from runner.model.interface import Executor, LoadedModel
+from runner.model.paths import PaddedPath, PagedPath, choose_path
+from runner.model.placement import describe_budgets, describe_map
+from runner.model.precision import WidenedWeights
+from runner.model.pretrained import (
+    eos_token_ids,
+    quiet_libraries,
+    read_config,
+    read_tokenizer,
+    read_weights,
+    resident_bytes,
+)
+from runner.model.probe import Probe, tolerance_for
+from runner.model.resources import cpu_limit, size_text
+from runner.model.rope import RopeGroups, rope_scaling
+from runner.model.sizing import count_blocks, cpu_room, gpu_rooms, largest_plan, step_limits, token_bytes
+from runner.model.tuning import dequantised, tune_for_cpu
+from runner.options import LoadOptions
+from runner.status import ModelInfo
+
+logger = logging.getLogger(__name__)
+
+# Before we change it: the physical cores, or OMP_NUM_THREADS.
+_TORCH_THREADS = torch.get_num_threads()
+# Past what the running sequences can fill, a cache only keeps old prefixes; this many tokens are plenty.
+_PREFIX_TOKENS = 65_536
+
+
+def load_model(model: str | Path, options: LoadOptions) -> LoadedModel:
+    """Make `model`, a hub id or a folder, ready for steps. Raises ModelLoadError."""
+    trust = options.trust_remote_code
+    threads = options.threads or min(_TORCH_THREADS, cpu_limit())
+    torch.set_num_threads(threads)
+    with quiet_libraries():
+        folder = resolve_model(
+            model, model_dir=options.model_dir, revision=options.revision, trust_remote_code=trust
+        )
+        blueprint = draw_blueprint(read_config(folder, trust), stored_dtypes(folder), options)
+        logger.info("Memory budget: %s; %d threads", describe_budgets(blueprint.budgets), threads)
+        tokenizer = read_tokenizer(folder, trust)
+        free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in blueprint.budgets if isinstance(gpu, int)}
+        network = read_weights(folder, blueprint.skeleton, blueprint.precision, blueprint.device_map, trust)
+        probe, path, kernels = _probe_and_tune(network, blueprint, options, threads)
+
+        limits = step_limits(options, on_gpu=bool(free))
+        weight_bytes = resident_bytes(network)
+        rooms = cpu_room(blueprint, weight_bytes, options)
+        if free:
+            trial = largest_plan(limits, _trial_context(path, blueprint, limits.tokens), options.block_size)
+            budgets = {gpu: blueprint.budgets[gpu] for gpu in free}
+            rooms |= gpu_rooms(path.executor(network, 1, threads), trial, budgets, free)
+        costs = token_bytes(path, blueprint)
+        blocks = count_blocks(rooms, costs, limits.sequences * blueprint.context + _PREFIX_TOKENS, options)
+        executor: Executor = path.executor(network, blocks, threads)
+
+    cache_tokens = blocks * options.block_size
+    info = ModelInfo(
+        model_id=str(model),
+        dtype=str(blueprint.precision.arithmetic).removeprefix("torch."),
+        quantization=blueprint.precision.quantization,
+        device_map=describe_map(blueprint.device_map, blueprint.footprint),
+        kernels=tuple(kernels),
+        paged=isinstance(path, PagedPath),
+        vocab_size=probe.vocab_size,
+        weight_bytes=weight_bytes,
+        cache_bytes=cache_tokens * sum(costs.values()),
+        cache_tokens=cache_tokens,
+        block_size=options.block_size,
+        max_model_len=min(blueprint.context, cache_tokens),
+        max_num_seqs=limits.sequences,
+        max_num_batched_tokens=limits.tokens,
+    )
+    _log_summary(info, blueprint.context)
+
+    rope_switch = None
+    scaling = rope_scaling(network.config.get_text_config())
+    if scaling and info.max_model_len > scaling.switch:
+        executor = RopeGroups(executor, network, scaling)
+        rope_switch = None if scaling.dynamic else scaling.switch
+    files = tuple(str(file) for file in (folder / "config.json", *weight_files(folder)))
+    return LoadedModel(executor, tokenizer, info, eos_token_ids(network, tokenizer), files, rope_switch)
+
+
+def _probe_and_tune(
+    model: Any, blueprint: Blueprint, options: LoadOptions, threads: int
+) -> tuple[Probe, PagedPath | PaddedPath, list[str]]:
+    """The path that the model will take, and the names of the kernels on it."""
+    precision = blueprint.precision
+    scaling = rope_scaling(model.config.get_text_config())
+    obstacle = None
+    if scaling and scaling.dynamic and blueprint.context > scaling.switch:
+        obstacle = f"past {scaling.switch} tokens its cached keys depend on the prompt's length"
+    context = min(blueprint.context, scaling.switch) if scaling else blueprint.context
+
+    # Until it is tuned, the model computes in plain torch what the native kernels will.
+    with ExitStack() as untuned:
+        if precision.stored != precision.arithmetic:
+            untuned.enter_context(WidenedWeights())
+        if blueprint.native_cpu:
+            untuned.enter_context(dequantised(model))
+        tolerance = tolerance_for(precision, blueprint.native_cpu)
+        probe = Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
+        path = choose_path(model, probe, options, threads, obstacle)
+    kernels = path.names
+    if blueprint.native_cpu:
+
+        def check() -> bool:
+            if fault := probe.fault(path.executor(model, probe.blocks, threads)):
+                logger.info("The probe refused a tuned model: %s", fault)
+            return fault is None
+
+        kernels += tune_for_cpu(model, check, fuse=isinstance(path, PagedPath) and path.is_native)
+    return probe, path, kernels
+
+
+def _trial_context(path: PagedPath | PaddedPath, blueprint: Blueprint, step_tokens: int) -> int:
+    """The fallback would compute a trial's whole context, so its trial is one step long."""
+    return blueprint.context if isinstance(path, PagedPath) else min(blueprint.context, step_tokens)
+
+
+def _log_summary(info: ModelInfo, wanted_context: int) -> None:
+    logger.info("Device map: %s", "; ".join(f"{device}: {part}" for device, part in info.device_map.items()))
+    form = "" if info.quantization == "none" else f" ({info.quantization})"
+    logger.info("Weights: %s%s; arithmetic in %s", size_text(info.weight_bytes), form, info.dtype)
+    logger.info("Kernels: %s", ", ".join(info.kernels))
+    logger.info("Cache: %s tokens in %s", f"{info.cache_tokens:,}", size_text(info.cache_bytes))
+    if info.max_model_len < wanted_context:
+        logger.info("Context: %d tokens, all that the cache holds, not %d", info.cache_tokens, wanted_context)

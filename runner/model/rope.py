@@ -1,0 +1,105 @@
+"""Rotary embeddings whose frequencies depend on the sequence's length: LongRoPE and dynamic scaling.
+
+transformers picks the frequencies from the largest position in the batch, so one long sequence would change
+its neighbours' logits, and the first chunks of a long prompt would be rotated as if it were short.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.engine.plan import Plan, Span
+from runner.model.attention import input_device
+from runner.model.interface import Executor
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Past `switch` tokens the frequencies change: once, or if `dynamic` with every further token."""
+
+    switch: int
+    dynamic: bool
+    factor: float
+
+    def last_position(self, span: Span) -> int:
+        """A position that selects the frequencies of the span's whole sequence."""
+        if len(span.tokens) <= self.switch:
+            return 0
+        return len(span.tokens) - 1 if self.dynamic else self.switch
+
+
+def rope_scaling(config: Any) -> RopeScaling | None:
+    """None if the model's frequencies are fixed."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for settings in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        kind, factor = settings.get("rope_type", ""), settings.get("factor") or 1.0
+        if kind == "longrope":
+            return RopeScaling(settings["original_max_position_embeddings"], False, factor)
+        if "dynamic" in kind:
+            return RopeScaling(config.max_position_embeddings, True, factor)
+    return None
+
+
+class RopeGroups:
+    """An `Executor` that gives each group of sequences with the same frequencies a pass of its own."""
+
+    def __init__(self, executor: Executor, model: Any, scaling: RopeScaling) -> None:
+        self._executor = executor
+        self._scaling = scaling
+        # A tensor, so that a captured CUDA graph sees it change.
+        self._last = torch.zeros((1, 1), dtype=torch.int64, device=input_device(model))
+        for module in model.modules():
+            if hasattr(module, "rope_type"):
+                module.forward = partial(_rotate, module.forward, self._last, scaling.dynamic)
+
+    def forward(self, plan: Plan) -> Tensor:
+        groups: dict[int, list[Span]] = defaultdict(list)
+        for span in plan.spans:
+            groups[self._scaling.last_position(span)].append(span)
+        if len(groups) == 1:
+            self._last.fill_(next(iter(groups)))
+            return self._executor.forward(plan)
+
+        logits: dict[int, Tensor] = {}
+        for last, spans in groups.items():
+            self._last.fill_(last)
+            rows = self._executor.forward(Plan(spans)).split([span.outputs for span in spans])
+            logits.update(zip((span.key for span in spans), rows, strict=True))
+        return torch.cat([logits[span.key] for span in plan.spans])
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        self._executor.copy_blocks(copies)
+
+    def forget(self, key: int) -> None:
+        self._executor.forget(key)
+
+    def read_cache(self, blocks: list[int], length: int) -> dict[str, Tensor]:
+        return self._executor.read_cache(blocks, length)
+
+    def write_cache(self, blocks: list[int], tensors: dict[str, Tensor]) -> None:
+        self._executor.write_cache(blocks, tensors)
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+def _rotate(
+    forward: Callable[..., tuple[Tensor, Tensor]],
+    last: Tensor,
+    dynamic: bool,
+    x: Tensor,
+    position_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """A rotary module's forward, shown one more position so that it picks that position's frequencies."""
+    if dynamic:  # The module keeps the longest length that it has seen, until it sees a short one.
+        forward(x, torch.zeros_like(position_ids[:, :1]), *args, **kwargs)
+    extra = last.to(position_ids.device).expand(len(position_ids), 1)
+    cos, sin = forward(x, torch.cat([position_ids, extra], dim=1), *args, **kwargs)
+    return cos[:, :-1], sin[:, :-1]
