@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 64
+_LEXER_STATES = 50_000  # for one sequence, at a kilobyte or two each
 _TRIALS_AT_ONCE = 2
 _TRIAL_SCRIPT = Path(__file__).with_name("grammar_trial.py")
 
@@ -131,7 +132,7 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         definition = self._try_apart(source)
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_lexer_states=_LEXER_STATES, verbose_errors=False)
         matcher = LLMatcher(self._token_trie(), definition, log_level=0, limits=limits)
         matcher.compute_bitmask()  # finds a grammar that cannot start, and warms what the copies inherit
         if matcher.is_error():
@@ -172,4 +173,6 @@ def _refusal(source: GrammarSource, reason: str) -> InvalidRequestError:
 
 
 def _brief(error: str) -> str:
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
     return " ".join(error[:300].partition("<non-verbose/>")[0].split())

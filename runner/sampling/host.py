@@ -6,10 +6,12 @@ exactly the filtered distribution, and top-p seldom has to find where its cut li
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from runner.errors import GenerationError
 from runner.sampling import mirostat
+from runner.sampling.logprobs import BAD_LOGITS
 from runner.sampling.state import Draw, SamplingState
 
 Floats = NDArray[np.float32]
@@ -26,22 +28,22 @@ def draw(logits: Floats, state: SamplingState) -> Draw:
     if state.greedy:
         return Draw(best, state.mu)
 
-    weights = np.zeros(-(-len(scores) // BLOCK) * BLOCK, np.float32)  # the likeliest token weighs 1
-    real = weights[: len(scores)]
-    np.subtract(scores, scores[best], out=real)
-    real *= np.float32(1 / state.params.temperature)
-    np.exp(real, out=real)
-
-    first, second = state.noise(2 * (len(weights) // BLOCK + BLOCK)).reshape(2, -1)
+    # torch's softmax is faster than NumPy's exp alone, and wakes no threads for one row.
+    scaled = torch.from_numpy(scores * np.float32(1 / state.params.temperature))
+    weights = scaled.softmax(0).numpy()
+    first, second = noise(state)
     token = _pick(weights, first)
-    if _surely_kept(weights, token, state):
+    if _surely_kept(weights, token, best, state):
         return Draw(token)
-    truncate(real, state)
+    truncate(weights, state)
     if not weights[token]:
         token = _pick(weights, second)
-    if state.mu is None:
-        return Draw(token)
-    return Draw(token, mirostat.next_mu(state.params, state.mu, float(weights[token] / weights.sum())))
+    return Draw(token, mirostat.next_mu(state, float(weights[token] / weights.sum())))
+
+
+def noise(state: SamplingState) -> Floats:
+    """[2, BLOCK + blocks]: for each round, a number for each place in a block, then for each block."""
+    return state.noise(2 * (BLOCK + -(-state.token_limit // BLOCK))).reshape(2, -1)
 
 
 def check_peak(peak: float) -> None:
@@ -49,7 +51,7 @@ def check_peak(peak: float) -> None:
     if peak == -np.inf:
         raise GenerationError("no token can come next: logit_bias, min_tokens or the constraint bans all")
     if not peak < np.inf:
-        raise GenerationError("the model produced NaN or infinite logits; try another dtype")
+        raise GenerationError(BAD_LOGITS)
 
 
 def adjust(logits: Floats, state: SamplingState) -> Floats:
@@ -66,7 +68,7 @@ def adjust(logits: Floats, state: SamplingState) -> Floats:
 
 
 def truncate(weights: Floats, state: SamplingState) -> None:
-    """Zero the weights of the tokens that the filters drop. Tokens that tie at a cut all stay."""
+    """Zero the probabilities of the tokens that the filters drop. Tokens that tie at a cut all stay."""
     params = state.params
     if state.mu is not None:
         _truncate_mirostat(weights, params.mirostat, state.mu)
@@ -76,7 +78,7 @@ def truncate(weights: Floats, state: SamplingState) -> None:
     if params.top_p < 1:
         weights *= weights >= _nucleus_floor(weights, params.top_p)
     if params.min_p > 0:
-        weights *= weights >= params.min_p
+        weights *= weights >= params.min_p * weights.max()
     if params.typical_p < 1:
         _keep_typical(weights, params.typical_p)
 
@@ -86,18 +88,18 @@ def _pick(weights: Floats, noise: Floats) -> int:
 
     Unlike a search of the running sum, a race almost never changes with the rounding of the logits.
     """
-    blocks = weights.reshape(-1, BLOCK)
-    block = int((np.einsum("ij->i", blocks) / noise[BLOCK:]).argmax())
-    return block * BLOCK + int((blocks[block] / noise[:BLOCK]).argmax())
+    start = int((_block_totals(weights) / noise[BLOCK:]).argmax()) * BLOCK
+    block = weights[start : start + BLOCK]
+    return start + int((block / noise[: len(block)]).argmax())
 
 
-def _surely_kept(weights: Floats, token: int, state: SamplingState) -> bool:
+def _surely_kept(weights: Floats, token: int, best: int, state: SamplingState) -> bool:
     params, weight = state.params, weights[token]
-    if params.mirostat or params.top_k > 0 or params.typical_p < 1 or weight < params.min_p:
+    if params.mirostat or params.top_k > 0 or params.typical_p < 1 or weight < params.min_p * weights[best]:
         return False
-    if params.top_p == 1 or weight == 1:
+    if params.top_p == 1 or token == best:
         return True
-    return bool((weights * (weights > weight)).sum() < params.top_p * weights.sum())
+    return bool(np.einsum("i,i", weights, weights > weight) < params.top_p)
 
 
 def _keep_top(weights: Floats, count: int) -> None:
@@ -108,7 +110,7 @@ def _keep_top(weights: Floats, count: int) -> None:
 def _nucleus_floor(weights: Floats, top_p: float) -> float:
     total = float(weights.sum())
     # Tokens under this weight cannot add up to the share that is dropped, so they need no sorting.
-    candidates = np.compress(weights >= min(1.0, (1 - top_p) * total / len(weights)), weights)
+    candidates = np.compress(weights >= min(weights.max(), (1 - top_p) * total / len(weights)), weights)
     candidates.sort()
     falling = candidates[::-1]
     return float(falling[_reach(falling, top_p * total)])
@@ -125,13 +127,21 @@ def _keep_typical(weights: Floats, typical_p: float) -> None:
 
 def _reach(weights: Floats, mass: float) -> int:
     """The first position at which the running sum reaches `mass`."""
-    return min(int(weights.cumsum(dtype=np.float64).searchsorted(mass)), len(weights) - 1)
+    # A running sum cannot be vectorised, so take it over blocks first and then inside one.
+    totals = _block_totals(weights).cumsum(dtype=np.float64)
+    block = int(totals[:-1].searchsorted(mass))
+    inside = weights[block * BLOCK :][:BLOCK].cumsum(dtype=np.float64) + (totals[block - 1] if block else 0)
+    return block * BLOCK + int(inside[:-1].searchsorted(mass))
+
+
+def _block_totals(weights: Floats) -> Floats:
+    return np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
 
 
 def _truncate_mirostat(weights: Floats, version: int, mu: float) -> None:
     if version == 2:
-        weights *= weights >= min(1.0, mirostat.least_probability(mu) * float(weights.sum()))
+        weights *= weights >= min(weights.max(), mirostat.least_probability(mu))
         return
     count = min(mirostat.FIT_TOKENS, len(weights))
-    likeliest = np.sort(np.partition(weights, -count)[-count:])[::-1]
-    _keep_top(weights, mirostat.zipf_top_k(likeliest, mu, len(weights)))
+    likeliest = torch.from_numpy(np.partition(weights, -count)[-count:]).sort(descending=True).values
+    _keep_top(weights, int(mirostat.zipf_top_k(likeliest, torch.tensor(mu), len(weights))))

@@ -2,24 +2,24 @@
 
 import math
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
-from runner.params import SamplingParams
+from runner.sampling.state import SamplingState
 
 FIT_TOKENS = 100  # version 1 fits Zipf's law to this many of the likeliest tokens
 
 
-def zipf_top_k(likeliest: NDArray[np.float32], mu: float, vocab: int) -> int:
-    """Version 1: how many tokens to keep, given the largest weights in falling order."""
-    logs = np.log(likeliest[likeliest > 0], dtype=np.float64)
-    if len(logs) < 2:
-        return 1
-    steps = np.diff(np.log(np.arange(1, len(logs) + 1)))
-    exponent = max(float(steps @ -np.diff(logs) / (steps @ steps)), 1e-6)
-    excess = exponent - 1 or 1e-9
-    log_k = (math.log(excess / -math.expm1(-excess * math.log(vocab))) + mu * math.log(2)) / exponent
-    return vocab if log_k >= math.log(vocab) else max(1, int(math.exp(log_k)))
+def zipf_top_k(likeliest: Tensor, mu: Tensor, vocab: int) -> Tensor:
+    """Version 1: how many tokens each row keeps, given its largest probabilities in falling order."""
+    possible = likeliest[..., 1:] > 0
+    ranks = torch.arange(1, likeliest.shape[-1] + 1, dtype=torch.float64, device=likeliest.device)
+    steps = ranks.log().diff() * possible
+    drops = torch.where(possible, -likeliest.double().log().diff(), 0)
+    exponent = ((steps * drops).sum(-1) / steps.square().sum(-1)).nan_to_num().clamp(min=1e-6)
+    excess = torch.where(exponent == 1, 1e-9, exponent - 1)
+    log_k = ((excess / -torch.expm1(-excess * math.log(vocab))).log() + mu * math.log(2)) / exponent
+    return log_k.exp().clamp(1, vocab).long()
 
 
 def least_probability(mu: float) -> float:
@@ -27,6 +27,8 @@ def least_probability(mu: float) -> float:
     return math.exp2(-max(mu, 0.0))
 
 
-def next_mu(params: SamplingParams, mu: float, probability: float) -> float:
+def next_mu(state: SamplingState, probability: float) -> float | None:
     """Correct μ by the error in the surprise of the token drawn from the truncated distribution."""
-    return mu - params.mirostat_eta * (-math.log2(probability) - params.mirostat_tau)
+    if state.mu is None:
+        return None
+    return state.mu - state.params.mirostat_eta * (-math.log2(probability) - state.params.mirostat_tau)

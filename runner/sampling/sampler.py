@@ -3,45 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from runner.errors import GenerationError
 from runner.replies import TokenLogprob
-from runner.sampling import host
+from runner.sampling import device, host
+from runner.sampling.logprobs import logprob_table, read_logprob
 from runner.sampling.state import Draw, SamplingState
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def sample(logits: Tensor, states: Sequence[SamplingState]) -> list[Draw | Exception]:
-    """Draw a token from each row of `logits` ([rows, vocab], float32), changing neither argument."""
-    logits = logits.detach().cpu()
-    return [_sample_row(row, state) for row, state in zip(logits.numpy(), states, strict=True)]
+    """Draw a token from each row of `logits` ([rows, vocab], float32), changing neither argument.
 
-
-def _sample_row(row: host.Floats, state: SamplingState) -> Draw | Exception:
-    try:
-        draw = host.draw(row, state)
-        if state.params.logprobs is None:
-            return draw
-        return replace(
-            draw, logprob=score(torch.from_numpy(row)[None], [draw.token], state.params.logprobs)[0]
-        )
-    except Exception as error:
-        return error
+    A row that cannot be drawn from gets its exception in place of a draw.
+    """
+    logits = logits.detach()
+    if states and not logits.is_cpu:
+        return device.draw_rows(logits, states)
+    with np.errstate(all="ignore"):
+        return [_sample_row(row, state) for row, state in zip(logits, states, strict=True)]
 
 
 def score(logits: Tensor, targets: Sequence[int], top: int) -> list[TokenLogprob]:
     """Each target's log-probability under its row, with the `top` likeliest tokens."""
-    logprobs = logits.float().log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(targets, dtype=torch.long, device=logits.device)[:, None])
-    if chosen.isnan().any():
-        raise GenerationError("the model produced NaN or infinite logits; try another dtype")
-    values, ids = logprobs.topk(min(top, logprobs.shape[1]))
-    return [
-        TokenLogprob(token_id=target, logprob=logprob, top=tuple(zip(i, v, strict=True)))
-        for target, (logprob,), i, v in zip(
-            targets, chosen.tolist(), ids.tolist(), values.tolist(), strict=True
-        )
-    ]
+    table = logprob_table(logits, torch.tensor(targets, dtype=torch.long, device=logits.device), top)
+    return [read_logprob(row, target, top) for row, target in zip(table.tolist(), targets, strict=True)]
+
+
+def _sample_row(row: Tensor, state: SamplingState) -> Draw | Exception:
+    try:
+        draw = host.draw(row.numpy(), state)
+        if state.params.logprobs is None:
+            return draw
+        return replace(draw, logprob=score(row[None], [draw.token], state.params.logprobs)[0])
+    except Exception as error:
+        return error

@@ -1,5 +1,7 @@
 """What one sequence remembers between draws."""
 
+import hashlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +50,8 @@ class SamplingState:
         self.penalties = Penalties(params, prompt, token_limit)
         self.mu: float | None = 2.0 * params.mirostat_tau if params.mirostat else None
         self.generated = 0
-        self._key = (seed % 2**64) << 64 | index
+        self._seed = seed % 2**64
+        self._index = index
         self._end_tokens = end_tokens
         self._grammar = grammar
 
@@ -63,8 +66,9 @@ class SamplingState:
 
     def noise(self, count: int) -> NDArray[np.float32]:
         """The next draw's random numbers: exponentially distributed, and never zero."""
-        bits = np.random.Philox(key=self._key, counter=self.generated << 128).random_raw(count)
-        return (-np.log(((bits >> 12) + 0.5) * 2.0**-52)).astype(np.float32)
+        stream = hashlib.shake_128(struct.pack("<3Q", self._seed, self._index, self.generated))
+        uniform = (np.frombuffer(stream.digest(4 * count), "<u4") + 0.5) * 2.0**-32
+        return np.asarray(-np.log(uniform), np.float32)
 
     def allowed(self) -> NDArray[np.uint8] | None:
         """A bit for each token below the limit, lowest bit first; None when any of them may come next."""

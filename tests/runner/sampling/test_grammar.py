@@ -1,0 +1,118 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from runner import GenerationError, InvalidRequestError, SamplingParams
+from runner.sampling.grammar import GrammarCompiler, grammar_source
+from runner.sampling.sampler import sample
+from tests.chat_formats import sentencepiece_tokenizer
+from tests.sampling import END, PATHS, new_state, random_logits, run, tokens_of
+from tests.tiny import tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+VOCAB, WIDTH = len(TOKENIZER), 272
+
+
+def new_compiler(max_seconds=60):
+    return GrammarCompiler(
+        TOKENIZER, vocab_size=WIDTH, eos_token_ids=[END], max_bytes=250_000, max_seconds=max_seconds
+    )
+
+
+COMPILER = new_compiler()
+
+
+def compiled(compiler=COMPILER, **constraint):
+    return compiler.compile(grammar_source(SamplingParams(**constraint)))
+
+
+def write(grammar, path=sample, **settings):
+    state, tokens = new_state(VOCAB, grammar=grammar, **settings), []
+    for logits in random_logits(200, 1, WIDTH):
+        tokens.append(run([logits], [state], path)[0][0].token)
+        if tokens[-1] == END:
+            return TOKENIZER.decode(tokens[:-1])
+    pytest.fail("the reply did not end")
+
+
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-f]{2}"}, r"\d{3}-[a-f]{2}"),
+        ({"choice": ["oui", "naïve 😀", 'a "b"\n']}, 'oui|naïve 😀|a "b"\n'),
+        ({"grammar": '\ufeffroot ::= "(" item ")"\r\nitem ::= [x-z]{1,3}\r\n'}, r"\([x-z]{1,3}\)"),
+        ({"grammar": r'root ::= "\u00e9\[\\u0041" [\u0041\-]'}, r"é\[\\u0041[A-]"),
+    ],
+)
+def test_replies_follow_the_constraint_and_end(constraint, pattern, path):
+    for seed in range(5):
+        assert re.fullmatch(pattern, write(compiled(**constraint), path, seed=seed))
+
+
+def test_a_sentencepiece_vocabulary_is_constrained_by_its_bytes():
+    tokenizer = sentencepiece_tokenizer()
+    vocab = len(tokenizer)
+    compiler = GrammarCompiler(tokenizer, vocab_size=vocab, eos_token_ids=[END], max_bytes=99, max_seconds=60)
+    state = new_state(vocab, grammar=compiled(compiler, regex="é is P"))
+    tokens = tokens_of(run(random_logits(9, 1, vocab), [state])[0])
+    assert tokenizer.decode(tokens[: tokens.index(END)]) == "é is P"
+
+
+def test_a_model_that_wants_whitespace_still_writes_an_object():
+    bias = dict.fromkeys(TOKENIZER.encode(" \n\t\r"), 100) | {TOKENIZER.encode("}")[0]: 50}
+    schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
+    assert json.loads(write(compiled(json_schema=schema), logit_bias=bias)) == {}
+
+
+def test_min_tokens_holds_a_grammar_open_until_it_has_no_more_to_say():
+    grammar = compiled(regex="a{1,5}")
+    replies = [write(grammar, min_tokens=least, logit_bias={END: 100}) for least in (0, 3, 9)]
+    assert replies == ["a", "aaa", "aaaaa"]
+
+
+def test_a_token_outside_the_grammar_fails_only_its_own_sequence():
+    grammar = compiled(regex="a{1,5}")
+    broken, healthy = new_state(VOCAB, grammar=grammar), new_state(VOCAB, grammar=grammar)
+    with pytest.raises(GenerationError):
+        broken.advance(TOKENIZER.encode("b")[0])
+    fault, draw = sample(torch.zeros(2, WIDTH), [broken, healthy])
+    assert isinstance(fault, GenerationError)
+    assert TOKENIZER.decode(draw.token) == "a"
+
+
+def test_a_burst_of_one_constraint_shares_one_grammar():
+    with ThreadPoolExecutor(4) as pool:
+        grammars = list(pool.map(lambda _: compiled(regex="burst"), range(4)))
+    assert all(grammar is grammars[0] for grammar in grammars)
+
+
+CHAIN = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3500)} | {"3500": {}}
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "reason"),
+    [
+        ("regex", "(a", "unclosed group"),
+        ("regex", "\ud800", "surrogate"),
+        ("regex", "a" * 250_001, "250,001 bytes.*250,000"),
+        ("grammar", "root ::= missing", "'missing' not found"),
+        ("grammar", "root ::= root", "no text can satisfy it"),
+        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"const": {1}}, "JSON object"),
+        ("json_schema", {"$ref": "#/$defs/0", "$defs": CHAIN}, "too deeply nested"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_constraint_is_refused_with_its_field_and_the_reason(field, value, reason):
+    with pytest.raises(InvalidRequestError, match=reason) as refusal:
+        compiled(**{field: value})
+    assert refusal.value.field == field
+
+
+def test_compiling_stops_at_the_time_limit():
+    with pytest.raises(InvalidRequestError, match="MAX_GRAMMAR_SECONDS"):
+        compiled(new_compiler(max_seconds=1e-6), regex="a")

@@ -1,0 +1,60 @@
+"""Shorthand for the sampler's tests."""
+
+import torch
+
+from runner import SamplingParams
+from runner.sampling import device
+from runner.sampling.sampler import sample
+from runner.sampling.state import SamplingState
+
+END = 2
+# The path for accelerators is plain torch, so it runs on CPU tensors as well.
+PATHS = {"host": sample, "device": device.draw_rows}
+
+EVERY_KIND = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 2, "logprobs": 3},
+    {},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"top_p": 0.3, "logprobs": 0},
+    {"top_p": 0},
+    {"top_k": 5, "min_tokens": 4},
+    {"min_p": 0.1},
+    {"typical_p": 0.5},
+    {"temperature": 1.5, "top_k": 90, "top_p": 0.95, "min_p": 0.01, "typical_p": 0.9},
+    {"mirostat": 1, "mirostat_tau": 3},
+    {"mirostat": 2, "mirostat_tau": 3},
+    {"presence_penalty": 1, "frequency_penalty": 0.5, "repeat_last_n": 6, "logit_bias": {7: 8, 9: -100}},
+]
+
+
+def new_state(vocab, *, seed=0, index=0, prompt=(3, 4, 5), grammar=None, **settings):
+    return SamplingState(
+        SamplingParams(**settings),
+        seed=seed,
+        index=index,
+        prompt=prompt,
+        end_tokens=frozenset([END]),
+        token_limit=vocab,
+        grammar=grammar,
+    )
+
+
+def random_logits(*shape, seed=0, spread=3.0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * spread
+
+
+def run(steps, states, path=sample):
+    """Draw and commit at each of `steps` ([steps, rows, vocab]); return each row's draws."""
+    rows = [[] for _ in states]
+    for logits in steps:
+        for draws, state, draw in zip(rows, states, path(logits, states), strict=True):
+            if isinstance(draw, Exception):
+                raise draw
+            state.advance(draw.token, draw.mu)
+            draws.append(draw)
+    return rows
+
+
+def tokens_of(draws):
+    return [draw.token for draw in draws]
