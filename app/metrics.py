@@ -33,6 +33,10 @@ class Load:
     in_flight: int
     engine: EngineStats
 
+    @property
+    def cache_usage(self) -> float:
+        return self.engine.blocks_used / max(self.engine.blocks_total, 1)
+
 
 class Metrics(Collector):
     """Requests are measured as they run; the gate and the engine are read at each scrape."""
@@ -67,7 +71,7 @@ class Metrics(Collector):
             ("sequences_waiting", "Sequences that wait for the engine.", engine.waiting),
             ("cache_blocks", "Blocks in the KV cache.", engine.blocks_total),
             ("cache_blocks_used", "Blocks that sequences hold.", engine.blocks_used),
-            ("cache_usage", "The share of blocks held.", engine.blocks_used / max(engine.blocks_total, 1)),
+            ("cache_usage", "The share of blocks held.", load.cache_usage),
         )
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(_PREFIX + name, meaning, value=float(value))

@@ -1,0 +1,50 @@
+"""The ASGI application, put together from its routes."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+
+from app.errors import handle_errors
+from app.middleware import RequestMiddleware
+from app.openapi import describe_bodies
+from app.routes import livepeer, openai, slots, system, tokens
+from app.settings import Settings
+from app.shutdown import Shutdown
+from app.slot_files import SlotFolder
+from app.worker import Worker
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The model starts to load when a server starts the application, not here."""
+    app = FastAPI(
+        title="llm-runner",
+        summary="One language model behind Livepeer's /llm and OpenAI's API.",
+        version=version("llm-runner"),
+        lifespan=_lifespan,
+        redirect_slashes=False,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+    )
+    app.state.worker = worker = Worker(settings)
+    app.state.slot_folder = SlotFolder.from_settings(settings)
+    app.add_middleware(RequestMiddleware, metrics=worker.metrics)
+    handle_errors(app)
+    for routes in (livepeer, openai, tokens, slots, system):
+        app.include_router(routes.router)
+    describe_bodies(app)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    worker: Worker = app.state.worker
+    shutdown = Shutdown(worker)
+    # An orchestrator that manages the container waits to be told ERROR; anyone else wants an exit.
+    worker.start_loading(on_failure=None if worker.settings.pipeline else shutdown.begin)
+    try:
+        yield {"settings": worker.settings}
+    finally:
+        worker.close()

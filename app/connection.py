@@ -1,0 +1,70 @@
+"""Limits on a connection that an ASGI application cannot set, and uvicorn does not."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.settings import Settings
+
+MAX_HEADER_BYTES = 64 * 1024
+
+
+class Connection(HttpToolsProtocol):
+    """Drops a client whose headers never end, or that has stopped reading."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._settings: Settings = self.app_state["settings"]
+        self._header_bytes: int | None = None  # counted only while headers arrive
+        self._header_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._header_timer, self._write_timer)):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle and self.cycle.response_complete:
+            self._expect_headers()  # also bounds the rest of a body that was refused early
+        super().data_received(data)
+        if self._header_bytes is not None and not self.transport.is_closing():
+            self._header_bytes += len(data)
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self.send_400_response(f"The headers exceed {MAX_HEADER_BYTES:,} bytes.")
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+        self._header_bytes = self._header_timer = None
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        # Closing would wait for the client to read what is buffered.
+        self._write_timer = self.loop.call_later(self._settings.send_timeout_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        if self._write_timer:
+            self._write_timer.cancel()
+        super().resume_writing()
+
+    def _expect_headers(self) -> None:
+        if self._header_timer is None:
+            self._header_timer = self.loop.call_later(self._settings.receive_timeout_seconds, self._time_out)
+
+    def _time_out(self) -> None:
+        if self._header_bytes is not None and not self.transport.is_closing():
+            message = b"The headers took over RECEIVE_TIMEOUT_SECONDS to arrive."
+            head = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+            self.transport.write(head % len(message) + message)
+        self.transport.close()

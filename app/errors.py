@@ -1,0 +1,121 @@
+"""Errors as clients see them: OpenAI's shape under /v1, and Livepeer's everywhere else."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from runner import GenerationError, InvalidRequestError, RunnerError
+
+logger = logging.getLogger(__name__)
+
+HUNG_UP = 499  # nginx's status for a client that left; it reaches only the log
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_MEANINGS = {
+    400: "The request is invalid or past a limit. The message names the field.",
+    401: "The bearer token is missing or wrong.",
+    403: "This needs ADMIN_TOKEN.",
+    404: "There is no such model.",
+    408: "The body did not arrive within RECEIVE_TIMEOUT_SECONDS.",
+    413: "The body is too large.",
+    500: "The worker failed; or it is full, and OVERLOAD_STATUS is 500.",
+    503: "The worker cannot take this now. Try again after Retry-After seconds.",
+    507: "The disk is full.",
+}
+
+
+class ErrorMessage(BaseModel):
+    msg: str
+
+
+class HTTPError(BaseModel):
+    detail: ErrorMessage
+
+
+class OpenAIErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(BaseModel):
+    error: OpenAIErrorDetail
+
+
+class ApiError(Exception):
+    """A reply other than 200. Its message is written for the client."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        field: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.field = field
+        self.code = code
+        self.headers = headers
+
+    def openai_body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _OPENAI_TYPES.get(self.status)
+        detail = {"message": str(self), "type": kind or "invalid_request_error"}
+        return {"error": detail | {"param": self.field, "code": self.code}}
+
+
+class RefusedError(ApiError):
+    """The gate has no place for a request now. `reason` labels the refusal in the metrics."""
+
+    def __init__(self, status: int, reason: str, detail: str, retry_after: float = 1.0) -> None:
+        # An orchestrator looks for these two words, and then retries elsewhere without a penalty.
+        message = f"insufficient capacity: {detail}"
+        headers = {"Retry-After": str(max(1, math.ceil(min(retry_after, 3600))))}
+        super().__init__(status, message, code="insufficient_capacity", headers=headers)
+        self.reason = reason
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What a client may know of `error`. One that nobody foresaw is logged, and its text withheld."""
+    match error:
+        case ApiError():
+            return error
+        case InvalidRequestError():
+            return ApiError(400, str(error), field=error.field)
+        case GenerationError():
+            return ApiError(500, str(error))
+        case RequestValidationError():
+            first = error.errors()[0]
+            return ApiError(400, f"{first['loc'][-1]}: {first['msg']}", field=str(first["loc"][-1]))
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+    logger.error("Unexpected failure in a request", exc_info=error)
+    return ApiError(500, "internal error; the worker's log has the details")
+
+
+async def error_response(request: Request, cause: Exception) -> JSONResponse:
+    error = as_api_error(cause)
+    if isinstance(error, RefusedError):
+        request.state.record.refusal = error.reason
+    is_openai = request.url.path.startswith("/v1/")
+    body = error.openai_body() if is_openai else {"detail": {"msg": str(error)}}
+    return JSONResponse(body, error.status, error.headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (ApiError, RunnerError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, error_response)
+
+
+def documented(*statuses: int, shape: type[BaseModel] = HTTPError) -> dict[int | str, dict[str, Any]]:
+    """A route's error replies, for the OpenAPI file."""
+    return {status: {"model": shape, "description": _MEANINGS[status]} for status in statuses}

@@ -1,0 +1,147 @@
+"""One request's way from the gate to its last chunk. Every route that generates text comes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import runner
+from app.capacity import Permit
+from app.middleware import RequestRecord
+from app.worker import Worker
+from runner import Chunk, GenerationError, OverloadedError, Prompt, SamplingParams, Usage
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a client asks for, in any wire format."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    stream: bool
+    slot_id: int | None
+    cache_prompt: bool
+    cache_salt: str | None
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.params.n
+
+
+class Generation:
+    """An admitted job. Choice `i` of prompt `p` has the index `p * n + i`."""
+
+    def __init__(
+        self, worker: Worker, llm: runner.LLMPipeline, job: Job, permit: Permit, record: RequestRecord
+    ) -> None:
+        self.llm = llm
+        self.unfinished = set(range(job.choices))
+        self._worker = worker
+        self._job = job
+        self._permit = permit
+        self._record = record
+        self._streams: list[runner.Stream] = []
+        self._last_token_at: dict[int, float] = {}
+
+    @property
+    def usage(self) -> Usage:
+        parts = [stream.usage for stream in self._streams]
+        return Usage(
+            prompt_tokens=sum(part.prompt_tokens for part in parts),
+            completion_tokens=sum(part.completion_tokens for part in parts),
+            cached_tokens=sum(part.cached_tokens for part in parts),
+        )
+
+    async def start(self) -> None:
+        """Check every prompt, then submit them all. Whatever this raises comes before any reply."""
+        worker, n = self._worker, self._job.params.n
+        if not self.llm.has_room():
+            raise worker.refusal(
+                "speed", "another stream would slow the rest too much", self.llm.retry_after()
+            )
+        requests = await asyncio.get_running_loop().run_in_executor(worker.prompt_threads, self._prepare)
+        if worker.cut_off:
+            raise worker.refusal("draining", "the worker is shutting down")
+        try:
+            for request in requests:
+                self._streams.append(
+                    self.llm.submit(request, max_unread=worker.settings.max_unread_chunks * n)
+                )
+        except OverloadedError as error:
+            detail = str(error).removeprefix("insufficient capacity: ")
+            raise worker.refusal("speed", detail, error.retry_after) from None
+        worker.streams.update(self._streams)
+        for index, place in enumerate(self._permit.places):
+            worker.slots[place.id].assign(self._streams[index // n], index % n)
+            worker.gate.mark_filled(place)
+
+    async def run(self, deliver: Callable[[Chunk], Awaitable[None]]) -> None:
+        """Hand each chunk to `deliver`. Raises `GenerationError` unless every choice ends properly."""
+        if len(self._streams) == 1:
+            await self._forward(0, deliver)
+        else:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for number in range(len(self._streams)):
+                        group.create_task(self._forward(number, deliver))
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        if self.unfinished:
+            raise GenerationError("the worker is shutting down; send the request again")
+
+    def close(self) -> None:
+        """Stop generating and give the places back."""
+        for stream in self._streams:
+            stream.close()
+        self._worker.streams.difference_update(self._streams)
+        self._permit.release()
+
+    def report(self) -> None:
+        metrics, record = self._worker.metrics, self._record
+        if self._streams:
+            record.usage, record.queue_seconds = self.usage, self._streams[0].queue_seconds
+            metrics.request_seconds.observe(time.monotonic() - record.arrived)
+        if record.queue_seconds is not None:
+            metrics.queue_seconds.observe(record.queue_seconds)
+
+    def _prepare(self) -> list[runner.Request]:
+        job = self._job
+        return [
+            self.llm.prepare(prompt, job.params, cache_prompt=job.cache_prompt, cache_salt=job.cache_salt)
+            for prompt in job.prompts
+        ]
+
+    async def _forward(self, number: int, deliver: Callable[[Chunk], Awaitable[None]]) -> None:
+        first_index, is_one_of_many = number * self._job.params.n, len(self._streams) > 1
+        async for chunk in self._streams[number]:
+            if is_one_of_many:
+                chunk = dataclasses.replace(chunk, index=first_index + chunk.index, usage=self.usage)
+            self._measure(chunk)
+            if chunk.finish_reason:
+                self.unfinished.discard(chunk.index)
+            await deliver(chunk)
+
+    def _measure(self, chunk: Chunk) -> None:
+        now, metrics = time.monotonic(), self._worker.metrics
+        if not self._last_token_at:
+            self._record.first_token_seconds = now - self._record.arrived
+            metrics.first_token_seconds.observe(now - self._record.arrived)
+        elif chunk.token_ids and chunk.index in self._last_token_at:
+            metrics.token_gap_seconds.observe(now - self._last_token_at[chunk.index])
+        self._last_token_at[chunk.index] = now
+
+
+@asynccontextmanager
+async def admitted(worker: Worker, job: Job, record: RequestRecord) -> AsyncIterator[Generation]:
+    """Pass the gate and start generating. However the block ends, nothing stays held."""
+    with worker.admit(job.choices, job.slot_id) as permit:
+        generation = Generation(worker, await worker.pipeline(), job, permit, record)
+        try:
+            await generation.start()
+            yield generation
+        finally:
+            generation.close()
+            generation.report()

@@ -1,0 +1,103 @@
+"""What surrounds every request: an id, one log line, a count by outcome, and a last resort for errors."""
+
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import Request
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.errors import HUNG_UP, error_response
+from app.metrics import Metrics
+from runner import Usage
+
+logger = logging.getLogger("app.requests")
+
+_SAFE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_POLLED = {"/health", "/ready", "/metrics", "/capacity", "/status", "/hardware/stats"}
+
+
+@dataclass
+class RequestRecord:
+    """What is known of one request. It holds no text of the client's but the id."""
+
+    id: str
+    arrived: float = field(default_factory=time.monotonic)
+    status: int = HUNG_UP  # until a reply starts
+    refusal: str | None = None
+    ending: str | None = None  # how a reply ended early: "failed", "cancelled" or "stalled"
+    usage: Usage | None = None
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None
+
+    @property
+    def outcome(self) -> str:
+        if self.refusal:
+            return "refused"
+        if self.ending or self.status == HUNG_UP:
+            return self.ending or "cancelled"
+        if self.status in (401, 403):
+            return "unauthorized"
+        return "ok" if self.status < 400 else "invalid" if self.status < 500 else "failed"
+
+    def fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"status": self.status, "outcome": self.outcome}
+        if self.usage:
+            names = ("prompt_tokens", "cached_tokens", "completion_tokens")
+            fields |= {name: getattr(self.usage, name) for name in names}
+        seconds = {
+            "queue_ms": self.queue_seconds,
+            "first_token_ms": self.first_token_seconds,
+            "total_ms": time.monotonic() - self.arrived,
+        }
+        return fields | {name: round(value * 1000, 1) for name, value in seconds.items() if value is not None}
+
+
+class RequestMiddleware:
+    """Plain ASGI, since Starlette's `BaseHTTPMiddleware` hides a client's disconnection."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        scope["path"] = scope["path"].rstrip("/") or "/"  # orchestrators follow no redirects
+        given_id = Headers(scope=scope).get("x-request-id", "")
+        record = RequestRecord(given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex)
+        scope.setdefault("state", {})["record"] = record
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            record.ending = "failed"
+            if record.status != HUNG_UP:
+                raise  # the reply has begun; uvicorn breaks the connection
+            response = await error_response(Request(scope), error)
+            await response(scope, receive, send_with_id)
+        finally:
+            self._report(scope, record)
+
+    def _report(self, scope: Scope, record: RequestRecord) -> None:
+        route = getattr(scope.get("route"), "path", "other")  # never the raw path: labels must be few
+        level = logging.DEBUG if route in _POLLED else logging.INFO
+        if route not in _POLLED:
+            self._metrics.requests.labels(route, record.outcome).inc()
+        if record.refusal:
+            self._metrics.refusals.labels(record.refusal).inc()
+        if logger.isEnabledFor(level):
+            fields = {"request_id": record.id, "method": scope["method"], "path": quote(scope["path"][:200])}
+            logger.log(level, "request", extra={"fields": fields | record.fields()})

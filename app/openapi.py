@@ -1,0 +1,51 @@
+"""What FastAPI cannot infer for the OpenAPI file, because routes read their bodies themselves."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from app import sse
+from app.body import MULTIPART, URL_ENCODED
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def request_body(
+    json: type[BaseModel], form: type[BaseModel] | None = None, *, required: bool = True
+) -> dict[str, Any]:
+    """A route's `openapi_extra`."""
+    models = {"application/json": json} | (dict.fromkeys((MULTIPART, URL_ENCODED), form) if form else {})
+    content = {
+        kind: {"schema": model.model_json_schema(ref_template=_REFERENCE)} for kind, model in models.items()
+    }
+    return {"requestBody": {"required": required, "content": content}}
+
+
+def streamed(description: str, example: str) -> dict[int | str, dict[str, Any]]:
+    """The 200 reply of a route that can also stream."""
+    content = {sse.MEDIA_TYPE: {"schema": {"type": "string"}, "example": example}}
+    return {200: {"description": description, "content": content}}
+
+
+def describe_bodies(app: FastAPI) -> None:
+    """Move the bodies' schemas among the named ones, and drop the 422 that no route sends."""
+    inferred = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        if app.openapi_schema:
+            return app.openapi_schema
+        document = inferred()
+        schemas = document["components"]["schemas"]
+        for operation in (operation for path in document["paths"].values() for operation in path.values()):
+            operation["responses"].pop("422", None)
+            for media in operation.get("requestBody", {}).get("content", {}).values():
+                schema = media["schema"]
+                schemas |= schema.pop("$defs", {}) | {schema["title"]: schema}
+                media["schema"] = {"$ref": _REFERENCE.format(model=schema["title"])}
+                media["example"] = schema["examples"][0]
+        for name in ("HTTPValidationError", "ValidationError"):
+            schemas.pop(name, None)
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

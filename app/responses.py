@@ -1,0 +1,133 @@
+"""The response that carries a generation to its client, streamed or whole, for as long as it listens."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+import runner
+from app import sse
+from app.errors import ApiError, as_api_error
+from app.generation import Generation, Job, admitted
+from app.middleware import RequestRecord
+from app.worker import Worker
+from runner import Chunk, Usage
+
+_JOINED_INLINE = 512  # chunks without logprobs; more would hold up other streams
+
+
+class WireFormat(Protocol):
+    """Translates one request's chunks into one API's replies."""
+
+    def whole(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
+        """The unstreamed reply."""
+
+    def events(self, chunk: Chunk) -> bytes:
+        """The events for one chunk; none if it has nothing to say."""
+
+    def ending(self, usage: Usage) -> bytes:
+        """The end of a complete stream."""
+
+    def failure(self, error: ApiError, unfinished: Sequence[int], usage: Usage) -> bytes:
+        """The end of a stream whose `unfinished` choices were cut short."""
+
+
+def token_counts(usage: Usage) -> dict[str, int]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+    }
+
+
+class GenerationResponse(Response):
+    """Admission happens in here, so that no place can be taken for a response that is never sent."""
+
+    def __init__(self, worker: Worker, job: Job, wire: Callable[[runner.LLMPipeline], WireFormat]) -> None:
+        super().__init__()
+        self._worker = worker
+        self._job = job
+        self._wire = wire
+        self._sending_since: float | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record: RequestRecord = scope["state"]["record"]
+        reply = asyncio.create_task(self._reply(scope, receive, send, record))
+        hang_up = asyncio.create_task(_hang_up(receive))
+        patience = self._worker.settings.send_timeout_seconds
+        try:
+            # Stalls are looked for now and then, which spares each chunk a timer of its own.
+            while not (reply.done() or hang_up.done() or self._is_stalled(patience)):
+                await asyncio.wait(
+                    (reply, hang_up), timeout=patience / 4, return_when=asyncio.FIRST_COMPLETED
+                )
+            if not reply.done():
+                record.ending = "stalled" if self._is_stalled(patience / 2) else "cancelled"
+        finally:
+            hang_up.cancel()
+            if reply.cancel():
+                await asyncio.wait((reply,))
+        if not reply.cancelled():
+            reply.result()
+
+    def _is_stalled(self, seconds: float) -> bool:
+        return self._sending_since is not None and time.monotonic() - self._sending_since > seconds
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send, record: RequestRecord) -> None:
+        chunks: list[Chunk] = []
+
+        async def keep(chunk: Chunk) -> None:
+            chunks.append(chunk)
+
+        async with admitted(self._worker, self._job, record) as generation:
+            wire = self._wire(generation.llm)
+            if self._job.stream:
+                await self._stream(generation, wire, send, record)
+                return
+            await generation.run(keep)
+
+        def encode() -> bytes:
+            return to_json(wire.whole(chunks))
+
+        is_quick = len(chunks) <= _JOINED_INLINE and self._job.params.logprobs is None
+        body = encode() if is_quick else await asyncio.to_thread(encode)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(
+        self, generation: Generation, wire: WireFormat, send: Send, record: RequestRecord
+    ) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            self._sending_since = self._sending_since or time.monotonic()
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+            self._sending_since = None
+
+        last_events = b""
+
+        async def deliver(chunk: Chunk) -> None:
+            nonlocal last_events
+            data = wire.events(chunk)
+            if not generation.unfinished:
+                last_events = data  # sent in one write with the ending: a relay hangs up on seeing it
+            elif data:
+                await write(data)
+
+        await send({"type": "http.response.start", "status": 200, "headers": sse.HEADERS})
+        try:
+            await generation.run(deliver)
+            ending = last_events + wire.ending(generation.usage)
+        except Exception as error:
+            record.ending = "failed"
+            ending = wire.failure(as_api_error(error), sorted(generation.unfinished) or [0], generation.usage)
+        generation.close()  # before the client can see the end, so that its next request finds a place
+        await write(ending, more=False)
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

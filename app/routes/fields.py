@@ -1,0 +1,211 @@
+"""The request fields that every generating route shares, and their translation to a `Job`."""
+
+import dataclasses
+import uuid
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from app.auth import Caller
+from app.errors import ApiError
+from app.generation import Job
+from app.settings import Settings
+from runner import Prompt, SamplingParams
+
+Item = TypeVar("Item")
+_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
+    "logprobs",
+    "prompt_logprobs",
+}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return value
+
+
+def limited(setting: str) -> BeforeValidator:
+    """Hold a collection's or a string's length to a setting, before its items are looked at."""
+
+    def check(value: Any, info: ValidationInfo) -> Any:
+        limit = getattr(info.context, setting)
+        if isinstance(value, list | dict | str) and len(value) > limit:
+            raise ValueError(f"its length ({len(value):,}) exceeds {setting.upper()} ({limit:,})")
+        return value
+
+    return BeforeValidator(check)
+
+
+def check_limit(field: str, value: int, settings: Settings, setting: str) -> None:
+    if value > (limit := getattr(settings, setting)):
+        raise ApiError(400, f"{field} ({value!s:.40}) exceeds {setting.upper()} ({limit})", field=field)
+
+
+def _also(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Length = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad items would make a million errors
+StopString = Annotated[str, limited("max_stop_length")]
+Stops = Annotated[
+    Items[StopString],
+    limited("max_stop_strings"),
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]
+    ),
+]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Message(TypedDict):
+    """A turn in OpenAI's shape. `content` is text or a list of text parts."""
+
+    role: str
+    content: NotRequired[Any]
+
+
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True), limited("max_messages")]
+
+
+class NamedSchema(BaseModel):
+    value: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # as llama.cpp takes it
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if self.json_schema:
+            return self.json_schema.value
+        if self.type == "json_schema" and self.bare_schema is None:
+            message = "response_format: the type json_schema needs json_schema.schema"
+            raise ApiError(400, message, field="response_format")
+        return {"type": "object"} if self.bare_schema is None else self.bare_schema
+
+
+class GenerationFields(BaseModel):
+    """`SamplingParams` holds the defaults and checks the ranges. Null means absent."""
+
+    # Other servers' fields that would change the reply, with the values under which they would not.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "prompt_logprobs": (),
+        "structured_outputs": ({},),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "xtc_probability": (0,),
+    }
+
+    model: str | None = Field(None, description="The loaded model's name, or empty.")
+    stream: bool | None = False
+    max_tokens: Length | None = None
+    min_tokens: Count | None = None
+    n: Length | None = None
+    seed: Whole | None = Field(None, description="-1 or absent: random.")
+
+    temperature: Number | None = None
+    top_k: Whole | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    typical_p: Number | None = None
+    mirostat: Whole | None = None
+    mirostat_tau: Number | None = None
+    mirostat_eta: Number | None = None
+
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repetition_penalty: Number | None = _also("repetition_penalty", "repeat_penalty")
+    repeat_last_n: Whole | None = None
+    logit_bias: Annotated[dict[int, Number], limited("max_listed_tokens")] | None = None
+
+    stop: Stops | None = None
+    stop_token_ids: Annotated[Items[Count], limited("max_listed_tokens")] | None = None
+    ignore_eos: bool | None = None
+
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = _also("json_schema", "guided_json")
+    grammar: str | None = _also("grammar", "guided_grammar")
+    regex: str | None = _also("regex", "guided_regex")
+    choice: Items[str] | None = _also("choice", "guided_choice")
+
+    id_slot: Whole | None = Field(-1, description="The slot to use; -1 for any. Needs ADMIN_TOKEN.")
+    cache_prompt: bool | None = Field(True, description="Whether a cached prefix may be reused.")
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = Field(
+        None, description="Cached prefixes are shared only among requests with the same salt."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise ApiError(400, f"{name} is not supported on this route; leave it out", field=name)
+        return given
+
+    @model_validator(mode="after")
+    def _check_n(self, info: ValidationInfo) -> Self:
+        assert isinstance(info.context, Settings)
+        check_limit("n", self.n or 1, info.context, "max_n")
+        return self
+
+    def job(self, prompts: Sequence[Prompt], caller: Caller, **overrides: Any) -> Job:
+        slot_id = None if self.id_slot == -1 else self.id_slot
+        if slot_id is not None:
+            caller.require_admin("id_slot")
+        return Job(
+            prompts=prompts,
+            params=SamplingParams(**self._sampling() | overrides),
+            stream=bool(self.stream),
+            slot_id=slot_id,
+            cache_prompt=bool(self.cache_prompt),
+            cache_salt=self._salt(caller),
+        )
+
+    def _sampling(self) -> dict[str, Any]:
+        given = {name: value for name in _SAMPLING_NAMES if (value := getattr(self, name)) is not None}
+        if self.seed == -1:
+            del given["seed"]
+        if self.grammar == "":  # llama.cpp's clients send this for none
+            del given["grammar"]
+        if self.response_format and (schema := self.response_format.constraint()) is not None:
+            if self.json_schema is not None:
+                raise ApiError(400, "response_format and json_schema cannot be combined", field="json_schema")
+            given["json_schema"] = schema
+        return given
+
+    def _salt(self, caller: Caller) -> str | None:
+        """A cache hit would tell a stranger that someone else had sent the same text."""
+        if self.cache_salt:
+            return f"client:{self.cache_salt}"
+        return f"session:{caller.session or uuid.uuid4()}" if caller.is_stranger else None
+
+
+def example(body: dict[str, Any]) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})

@@ -1,0 +1,100 @@
+"""The routes that OpenAI's clients call."""
+
+from functools import partial
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from app.auth import Authenticated, authenticate
+from app.body import read_body
+from app.errors import ApiError, OpenAIError, documented
+from app.openapi import request_body, streamed
+from app.responses import GenerationResponse
+from app.routes.fields import check_limit
+from app.routes.openai_formats import ChatFormat, TextFormat
+from app.routes.openai_schemas import (
+    ChatCompletion,
+    ChatRequest,
+    CompletionRequest,
+    ModelCard,
+    ModelList,
+    TextCompletion,
+)
+from app.worker import CurrentWorker, Worker
+
+router = APIRouter(
+    prefix="/v1",
+    tags=["OpenAI"],
+    dependencies=[Depends(authenticate)],
+    responses=documented(401, shape=OpenAIError),
+)
+_REPLIES = streamed(
+    "The completion, or its chunks.", 'data: {"id":"…","choices":[…]}\n\ndata: [DONE]\n\n'
+) | documented(400, 403, 404, 408, 413, 500, 503, shape=OpenAIError)
+
+
+@router.post(
+    "/chat/completions",
+    operation_id="createChatCompletion",
+    response_model=ChatCompletion,
+    openapi_extra=request_body(ChatRequest),
+    responses=_REPLIES,
+)
+async def chat_completion(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
+    """Reply to a conversation, through the model's chat template."""
+    asked = await (await read_body(request, worker.settings)).as_json(ChatRequest)
+    _check_model(worker, asked.model)
+    alternatives = asked.top_logprobs or 0
+    check_limit("top_logprobs", alternatives, worker.settings, "max_top_logprobs")
+    if alternatives and not asked.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", field="top_logprobs")
+    job = asked.job(
+        [asked.chat(asked.messages)],
+        caller,
+        max_tokens=asked.max_completion_tokens or asked.max_tokens,
+        logprobs=alternatives if asked.logprobs else None,
+    )
+    return GenerationResponse(worker, job, partial(ChatFormat, asked, worker.model_name))
+
+
+@router.post(
+    "/completions",
+    operation_id="createCompletion",
+    response_model=TextCompletion,
+    openapi_extra=request_body(CompletionRequest),
+    responses=_REPLIES,
+)
+async def text_completion(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
+    """Continue text or token ids as they are. Each prompt of a list gets `n` choices, in order."""
+    asked = await (await read_body(request, worker.settings)).as_json(CompletionRequest)
+    _check_model(worker, asked.model)
+    check_limit("prompt", len(asked.prompt), worker.settings, "max_prompts")
+    check_limit("logprobs", asked.logprobs or 0, worker.settings, "max_top_logprobs")
+    prompt_logprobs = asked.logprobs if asked.echo else None
+    job = asked.job(asked.prompt, caller, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs)
+    return GenerationResponse(worker, job, partial(TextFormat, asked, worker.model_name))
+
+
+@router.get("/models", operation_id="listModels")
+async def list_models(worker: CurrentWorker) -> ModelList:
+    """The one model that this worker serves."""
+    return ModelList(data=[_card(worker)])
+
+
+@router.get(
+    "/models/{model:path}", operation_id="retrieveModel", responses=documented(404, shape=OpenAIError)
+)
+async def retrieve_model(model: str, worker: CurrentWorker) -> ModelCard:
+    """That model, by its name."""
+    _check_model(worker, model)
+    return _card(worker)
+
+
+def _card(worker: Worker) -> ModelCard:
+    context = worker.llm.info.max_model_len if worker.llm else None
+    return ModelCard(id=worker.model_name, created=worker.started_at, max_model_len=context)
+
+
+def _check_model(worker: Worker, name: str | None) -> None:
+    if not worker.serves(name):
+        message = f"model: this worker serves {worker.model_name!r}, not {name!r:.100}"
+        raise ApiError(404, message, field="model", code="model_not_found")

@@ -1,0 +1,175 @@
+"""OpenAI's requests and replies. Replies are built as plain dicts; their models describe them."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, PlainValidator
+
+from app.routes.fields import Count, GenerationFields, Items, Length, Messages, example, limited
+from runner import Chat
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+TextOrIds = str | list[int]
+
+
+def _prompt_list(value: Any) -> list[TextOrIds]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and value and all(map(is_prompt, value)):
+        return value
+    raise ValueError("Input should be text, token ids, or a list of either, and not empty")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = Field(False, description="End with a chunk that has usage and no choices.")
+    continuous_usage_stats: bool | None = Field(False, description="Put the usage so far in every chunk.")
+
+
+class OpenAIFields(GenerationFields):
+    stream_options: StreamOptions | None = None
+
+
+class Conversation(BaseModel):
+    tools: Annotated[Items[dict[str, Any]], limited("max_tools")] | None = None
+    tool_choice: str | dict[str, Any] | None = Field(None, description="auto, none, required or a function.")
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+
+    def chat(self, messages: Messages) -> Chat:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return Chat(
+            messages,
+            tools=self.tools or (),
+            tool_choice=self.tool_choice or "auto",
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            chat_template_kwargs=effort | (self.chat_template_kwargs or {}),
+        )
+
+
+class ChatRequest(Conversation, OpenAIFields):
+    model_config = example({"messages": [{"role": "user", "content": "Hello"}], "max_completion_tokens": 32})
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationFields.unsupported | {
+        "add_generation_prompt": (True,),
+        "audio": (),
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"], []),
+        "web_search_options": (),
+    }
+
+    messages: Messages
+    max_completion_tokens: Length | None = Field(None, description="Absent: until the context is full.")
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+
+
+class CompletionRequest(OpenAIFields):
+    model_config = example({"prompt": "Once upon a time", "max_tokens": 32})
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationFields.unsupported | {"suffix": ("",)}
+
+    prompt: Annotated[
+        list[TextOrIds], PlainValidator(_prompt_list, json_schema_input_type=TextOrIds | list[TextOrIds])
+    ]
+    max_tokens: Count | None = 16
+    echo: bool | None = Field(False, description="Begin with the prompt, and with its logprobs if asked.")
+    logprobs: Count | None = Field(None, description="Report logprobs, with this many alternatives.")
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class CompletionUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str
+
+
+class MessageToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[MessageToolCall] | None = None
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatTokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ChatTokenLogprob]
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class TextLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(BaseModel):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: FinishReason
+
+
+class CompletionBase(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: CompletionUsage
+
+
+class ChatCompletion(CompletionBase):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class TextCompletion(CompletionBase):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "llm-runner"
+    max_model_len: int | None = Field(description="Null while the model loads.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]

@@ -1,0 +1,84 @@
+"""What the worker says about itself."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from app.worker import Health
+
+
+class HealthCheck(BaseModel):
+    status: Health
+
+
+class Readiness(BaseModel):
+    ready: bool
+
+
+class Capacity(BaseModel):
+    capacity: int = Field(description="The most sequences admitted at once.")
+    in_flight: int
+    free: int = Field(
+        description="0 also while the worker is not ready, or its promised speed leaves no room."
+    )
+    min_tokens_per_second: float | None
+
+
+class Identity(BaseModel):
+    pipeline: str = "llm"
+    model_id: str
+
+
+class Version(Identity):
+    version: str
+
+
+class GpuMemory(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    name: str
+    memory_total: int
+    memory_free: int
+
+
+class GpuInfo(GpuMemory):
+    major: int
+    minor: int
+
+
+class GpuStats(GpuMemory):
+    utilization_compute: int
+    utilization_memory: int
+
+
+class HardwareInformation(Identity):
+    gpu_info: dict[str, GpuInfo]
+
+
+class HardwareStats(Identity):
+    gpu_stats: dict[str, GpuStats]
+
+
+class LoadedModel(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    dtype: str
+    quantization: str
+    device_map: dict[str, str]
+    kernels: list[str]
+    max_model_len: int
+    cache_tokens: int
+
+
+class Status(BaseModel):
+    model: str
+    version: str
+    status: Health
+    ready: bool
+    auth_required: bool
+    capacity: int
+    in_flight: int
+    batch_size: int
+    cache_usage: float
+    prompt_tokens: int = Field(description="Since the start.")
+    completion_tokens: int = Field(description="Since the start.")
+    engine: LoadedModel | None = Field(description="Null while the model loads.")

@@ -1,0 +1,74 @@
+"""Text to token ids and back, under vLLM's field names and llama.cpp's."""
+
+import asyncio
+from functools import partial
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import AliasChoices, BaseModel, Field
+
+from app.auth import authenticate
+from app.body import read_body
+from app.errors import ApiError, documented
+from app.openapi import request_body
+from app.routes.fields import Count, Items, Messages, example
+from app.routes.openai_schemas import Conversation
+from app.worker import CurrentWorker
+
+router = APIRouter(
+    tags=["Tokens"], dependencies=[Depends(authenticate)], responses=documented(400, 401, 408, 413, 500, 503)
+)
+
+
+class TokenizeRequest(Conversation):
+    """Give `prompt` (also named `content`) or `messages`."""
+
+    model_config = example({"prompt": "Hello"})
+
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    messages: Messages | None = None
+    add_special_tokens: bool | None = Field(
+        True, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
+
+
+class TokenizeResponse(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(BaseModel):
+    model_config = example({"tokens": [72, 105]})
+
+    tokens: Items[Count]
+
+
+class DetokenizeResponse(BaseModel):
+    """The same text under both names."""
+
+    prompt: str
+    content: str
+
+
+@router.post("/tokenize", operation_id="tokenize", openapi_extra=request_body(TokenizeRequest))
+async def tokenize(request: Request, worker: CurrentWorker) -> TokenizeResponse:
+    """The ids that the model would be given for a text or a conversation."""
+    asked = await (await read_body(request, worker.settings, "max_tokenize_bytes")).as_json(TokenizeRequest)
+    prompt = asked.chat(asked.messages) if asked.messages else asked.prompt
+    if prompt is None or (asked.messages and asked.prompt is not None):
+        raise ApiError(400, "give either prompt or messages", field="prompt")
+    llm = await worker.pipeline()
+    work = partial(llm.tokenize, prompt, add_special_tokens=asked.add_special_tokens is not False)
+    tokens = await asyncio.get_running_loop().run_in_executor(worker.tokenize_thread, work)
+    return TokenizeResponse(tokens=tokens, count=len(tokens), max_model_len=llm.info.max_model_len)
+
+
+@router.post("/detokenize", operation_id="detokenize", openapi_extra=request_body(DetokenizeRequest))
+async def detokenize(request: Request, worker: CurrentWorker) -> DetokenizeResponse:
+    """The text of some token ids."""
+    asked = await (await read_body(request, worker.settings, "max_tokenize_bytes")).as_json(DetokenizeRequest)
+    llm = await worker.pipeline()
+    text = await asyncio.get_running_loop().run_in_executor(
+        worker.tokenize_thread, llm.detokenize, asked.tokens
+    )
+    return DetokenizeResponse(prompt=text, content=text)

@@ -1,0 +1,171 @@
+"""The worker's life: it loads a model, serves it behind the gate, and drains."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Literal
+
+from fastapi import Depends, Request
+
+import runner
+from app.capacity import Gate, Permit
+from app.errors import ApiError, RefusedError
+from app.metrics import Load, Metrics
+from app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+Health = Literal["LOADING", "IDLE", "OK", "ERROR"]
+_LAST_CHUNK_SECONDS = 0.5
+
+
+class Worker:
+    """The state that routes share. Only the event loop touches it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model_name = settings.model_name
+        self.started_at = int(time.time())
+        self.gate = Gate(settings.capacity, settings.overload_status)
+        self.metrics = Metrics(self.load)
+        self.llm: runner.LLMPipeline | None = None
+        self.slots: list[runner.Slot] = []
+        self.load_failed = False
+        self.draining = asyncio.Event()
+        self.cut_off = False  # the time to drain has run out
+        self.streams: set[runner.Stream] = set()
+
+        # Each kind of blocking work has its own threads, so that none can queue ahead of another.
+        self.prompt_threads = ThreadPoolExecutor(settings.capacity, "prepare")
+        self.tokenize_thread = ThreadPoolExecutor(1, "tokenize")
+        self.disk_thread = ThreadPoolExecutor(1, "slot-files")
+        self._loading_over = asyncio.Event()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the worker will never serve again, in words safe for a client."""
+        if self.load_failed:
+            return "the model could not be loaded; the worker's log says why"
+        return self.llm.failure if self.llm else None
+
+    @property
+    def ready(self) -> bool:
+        return self.llm is not None and not self.failure and not self.draining.is_set()
+
+    @property
+    def health(self) -> Health:
+        if self.failure:
+            return "ERROR"
+        if self.llm is None:
+            return "LOADING"
+        return "OK" if self.gate.in_flight or self.draining.is_set() else "IDLE"
+
+    def load(self) -> Load:
+        engine = self.llm.stats() if self.llm else runner.EngineStats()
+        return Load(
+            ready=self.ready, capacity=self.gate.capacity, in_flight=self.gate.in_flight, engine=engine
+        )
+
+    def serves(self, name: str | None) -> bool:
+        """Whether a client that asks for the model `name` means this one."""
+        known = ("", self.model_name.casefold(), self.settings.model_id.casefold())
+        return (name or "").strip().casefold() in known
+
+    def admit(self, count: int, slot_id: int | None = None) -> Permit:
+        """Take places at the gate, or refuse at once."""
+        self._check_alive()
+        if self.draining.is_set():
+            raise self.refusal("draining", "the worker is shutting down")
+        return self.gate.take(count, slot_id, self.llm.retry_after() if self.llm else 1.0)
+
+    def refusal(self, reason: str, detail: str, retry_after: float = 1.0) -> RefusedError:
+        return RefusedError(self.settings.overload_status, reason, detail, retry_after)
+
+    async def pipeline(self) -> runner.LLMPipeline:
+        """The model, once it has loaded. An orchestrator sends a cold container its request at once."""
+        await self._loading_over.wait()
+        self._check_alive()
+        if self.llm is None:
+            raise self.refusal("draining", "the worker is shutting down")
+        return self.llm
+
+    def start_loading(self, on_failure: Callable[[], None] | None) -> None:
+        """Load on a thread that the process need not wait for. It imports torch too, which takes seconds."""
+        loop = asyncio.get_running_loop()
+
+        def finish(llm: runner.LLMPipeline | None) -> None:
+            self.llm, self.load_failed = llm, llm is None
+            self._loading_over.set()
+            if llm is not None:
+                self.slots = [llm.slot() for _ in self.gate.places]
+                logger.info("Ready: serving %s to %d at once", self.model_name, self.gate.capacity)
+            elif on_failure:
+                on_failure()
+
+        def load() -> None:
+            llm = _load_model(self.settings)
+            with contextlib.suppress(RuntimeError):  # the loop has closed: the server stopped first
+                loop.call_soon_threadsafe(finish, llm)
+
+        threading.Thread(target=load, name="load-model", daemon=True).start()
+
+    async def drain(self) -> None:
+        """Admit nothing more, give streams DRAIN_SECONDS, then end the rest with a final chunk."""
+        self.draining.set()
+        self._loading_over.set()
+        if self.gate.in_flight:
+            logger.info(
+                "Draining %d in flight for up to %g s", self.gate.in_flight, self.settings.drain_seconds
+            )
+        await self._until_idle(self.settings.drain_seconds)
+        self.end_streams()
+        await self._until_idle(_LAST_CHUNK_SECONDS)
+
+    def end_streams(self) -> None:
+        self.cut_off = True
+        for stream in self.streams:
+            stream.close()
+
+    def close(self) -> None:
+        for threads in (self.prompt_threads, self.tokenize_thread, self.disk_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
+        if self.llm and not self.failure:  # a step that never returns would hold up the exit
+            self.llm.close()
+
+    async def _until_idle(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.gate.in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def _check_alive(self) -> None:
+        if self.failure:
+            # Not 503: an orchestrator would read that as an empty success, and charge for it.
+            raise ApiError(500, self.failure)
+
+
+def _load_model(settings: Settings) -> runner.LLMPipeline | None:
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(settings, name) > 1:
+            logger.info("%s has no effect: layers are split over every visible GPU", name.upper())
+    logger.info("Loading %s", settings.model_id)
+    try:
+        return runner.LLMPipeline(settings.model_id, **settings.load_options())
+    except runner.ModelLoadError as error:
+        logger.error("%s", error, exc_info=settings.verbose_logging)
+    except Exception:
+        logger.exception("Could not load %s", settings.model_id)
+    return None
+
+
+async def _worker_of(request: Request) -> Worker:
+    worker: Worker = request.app.state.worker
+    return worker
+
+
+CurrentWorker = Annotated[Worker, Depends(_worker_of)]
