@@ -9,7 +9,9 @@ from fastapi import FastAPI
 
 from app.errors import handle_errors
 from app.middleware import RequestMiddleware
+from app.network.heartbeats import registered
 from app.openapi import describe_bodies
+from app.page import route as page
 from app.routes import livepeer, openai, slots, system, tokens
 from app.settings import Settings
 from app.shutdown import Shutdown
@@ -32,7 +34,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.slot_folder = SlotFolder.from_settings(settings)
     app.add_middleware(RequestMiddleware, metrics=worker.metrics)
     handle_errors(app)
-    for routes in (livepeer, openai, tokens, slots, system):
+    for routes in (livepeer, openai, tokens, slots, system, page):
         app.include_router(routes.router)
     describe_bodies(app)
     return app
@@ -45,6 +47,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     # An orchestrator that manages the container waits to be told ERROR; anyone else wants an exit.
     worker.start_loading(on_failure=None if worker.settings.pipeline else shutdown.begin)
     try:
-        yield {"settings": worker.settings}
+        async with registered(worker.settings, lambda: worker.phase):
+            yield {"settings": worker.settings}
     finally:
         worker.close()

@@ -55,8 +55,16 @@ class Worker:
         return self.llm.failure if self.llm else None
 
     @property
+    def phase(self) -> Literal["loading", "ready", "draining", "error"]:
+        if self.failure:
+            return "error"
+        if self.draining.is_set():
+            return "draining"
+        return "loading" if self.llm is None else "ready"
+
+    @property
     def ready(self) -> bool:
-        return self.llm is not None and not self.failure and not self.draining.is_set()
+        return self.phase == "ready"
 
     @property
     def health(self) -> Health:

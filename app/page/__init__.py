@@ -1,0 +1,1 @@
+"""The page at `GET /`: the worker's state, and a box to chat in."""

@@ -1,0 +1,64 @@
+// The side panel, refreshed from /status every second.
+
+const speeds = Array(60).fill(0);
+let previous = null;
+
+const count = (number) => Math.round(number).toLocaleString("en");
+
+function showList(id, entries) {
+  const cells = Object.entries(entries).flatMap(([name, value]) => [element("dt", name), element("dd", value)]);
+  // Replacing what has not changed would drop the reader's selection.
+  if (byId(id).textContent !== cells.map((cell) => cell.textContent).join("")) byId(id).replaceChildren(...cells);
+}
+
+function showState(state) {
+  byId("state").textContent = byId("state").dataset.state = state;
+}
+
+function showSpeed(tokens) {
+  const now = { tokens, seconds: performance.now() / 1000 };
+  if (previous) {
+    // The count starts again when the worker does.
+    speeds.push(Math.max(0, now.tokens - previous.tokens) / (now.seconds - previous.seconds));
+    speeds.shift();
+    byId("speed").textContent = count(speeds.at(-1));
+    const top = Math.max(1, ...speeds);
+    const points = speeds.map((speed, x) => `${x},${19.5 - (19 * speed) / top}`);
+    byId("history").setAttribute("points", `0,21 ${points.join(" ")} 59,21`);
+  }
+  previous = now;
+}
+
+function showStatus(status) {
+  // A worker that has loaded, is sound and is not ready can only be draining.
+  showState(status.ready ? "ready" : ({ LOADING: "loading", ERROR: "error" }[status.status] ?? "draining"));
+  byId("sign-in").hidden = !status.auth_required;
+  byId("model").textContent = status.model;
+  byId("places").textContent = `${status.in_flight} of ${status.capacity}`;
+  byId("places-bar").value = status.in_flight / status.capacity;
+  byId("cache").textContent = `${count(100 * status.cache_usage)}%`;
+  byId("cache-bar").value = status.cache_usage;
+  byId("batch").textContent = status.batch_size;
+  showSpeed(status.completion_tokens);
+  const model = status.engine;
+  if (!model) return;
+  showList("devices", model.device_map);
+  showList("details", {
+    Precision: model.dtype + (model.quantization === "none" ? "" : `, ${model.quantization} weights`),
+    Context: `${count(model.max_model_len)} tokens`,
+    "KV cache": `${count(model.cache_tokens)} tokens`,
+    Kernels: model.kernels.join(", ") || "none",
+  });
+}
+
+async function refresh() {
+  try {
+    showStatus(await (await call("status", { signal: AbortSignal.timeout(5000) })).json());
+  } catch {
+    showState("unreachable");
+  }
+  setTimeout(refresh, 1000);
+}
+
+byId("sign-in").onsubmit = (event) => event.preventDefault();
+refresh();
