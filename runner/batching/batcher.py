@@ -88,11 +88,13 @@ class Batcher:
         """Advance every scheduled sequence by one forward pass."""
         began = time.monotonic()
         plan = self._scheduler.plan()
+        if plan.copies:
+            self._executor.copy_blocks(plan.copies)
+        if not plan.spans:
+            return  # what is left has failed, and its cancellation is on the way
         work = Work.of(plan.spans)
         self._expected, self._batch_size = len(self._tasks), len(plan.spans)
         self.counts["steps"] += 1
-        if plan.copies:
-            self._executor.copy_blocks(plan.copies)
         parts = forward_in_parts(self._executor, plan.spans)
         for spans, outcome in parts:
             if not isinstance(outcome, GenerationError):
@@ -113,7 +115,11 @@ class Batcher:
             if task is None:
                 continue  # a sibling has failed in this step
             if isinstance(task, Generation):
-                self._read_prompt(task.job, span, logits, end, began)
+                try:
+                    self._read_prompt(task.job, span, logits, end, began)
+                except GenerationError as error:
+                    self.drop(task.job, error)
+                    continue
                 if complete:
                     row = end - 1 - len(span.guesses)
                     turns += [Turn(choice, span, row) for choice in (task, *task.job.unforked)]
@@ -160,13 +166,13 @@ class Batcher:
         job = turn.choice.job
         if turn.error is not None and is_fatal(turn.error):
             raise turn.error
+        self.counts["completion_tokens"] += len(turn.tokens)
         if job not in self.in_hand:
             return
         job.open_choices -= turn.choice.finished and turn.error is None
         if not job.open_choices:
             self.in_hand.discard(job)
         for chunk in turn.chunks:
-            self.counts["completion_tokens"] += len(chunk.token_ids)
             job.streamer.send(chunk)
         job.sent += len(turn.chunks)
         if turn.error is not None:

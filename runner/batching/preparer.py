@@ -68,7 +68,8 @@ class Preparer:
             params=params,
             start=len(prompt.token_ids),
             continues=prompt.continues,
-            reply_format=prompt.reply_format,
+            # A caller's grammar covers the whole reply, which leaves no place for reasoning or calls.
+            reply_format=prompt.reply_format if source is None else ReplyFormat(),
             grammar_source=source or prompt.grammar,
         )
 

@@ -92,12 +92,11 @@ def _snapshot(tokens: Tensor, state: dict[str, Any]) -> Snapshot:
 def _recipe(reply: dict[str, Any]) -> Recipe:
     params, source = reply["params"], reply["grammar_source"]
     bias = {int(token): amount for token, amount in params["logit_bias"].items()}
-    reply_format = {name: tuple(v) if isinstance(v, list) else v for name, v in reply["reply_format"].items()}
     return Recipe(
         params=SamplingParams(**params | {"logit_bias": bias}),
         start=int(reply["start"]),
         continues=bool(reply["continues"]),
-        reply_format=ReplyFormat(**reply_format),
+        reply_format=ReplyFormat(**reply["reply_format"]),
         grammar_source=None if source is None else GrammarSource(**source),
         seed=int(reply["seed"]),
         index=int(reply["index"]),

@@ -1,0 +1,218 @@
+"""The scheduler against a pretend cache, in which each position holds the tokens that led up to it."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from runner.engine.block_tables import BlockTables
+from runner.engine.cost import StepCost
+from runner.engine.pacing import Pacer
+from runner.engine.scheduler import Scheduler
+from runner.sequence import Sequence
+
+BLOCK = 4
+
+
+class Bench:
+    """Plays the model: checks that every span finds its own past in the cache, and answers with tokens."""
+
+    def __init__(self, blocks=16, budget=8, seats=4, rope_switch=None):
+        self.tables = BlockTables(blocks, BLOCK)
+        self.scheduler = Scheduler(
+            self.tables, Pacer(StepCost(), budget), max_sequences=seats, rope_switch=rope_switch
+        )
+        self.budget, self.seats, self.rope_switch = budget, seats, rope_switch
+        self.cache = {}
+        self.goals = {}  # scheduled sequence → the length at which it is done
+        self.parked = []
+
+    def add(self, sequence, new_tokens, guess=False):
+        self.goals[sequence] = len(sequence.tokens) + new_tokens
+        sequence.max_length = self.goals[sequence] if guess else 0
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert plan.spans, "there is work, and none was planned"
+        assert sum(span.width for span in plan.spans) <= self.budget
+        assert len(plan.spans) <= self.seats
+        for source, target in plan.copies:
+            for offset in range(BLOCK):
+                self.cache[target, offset] = self.cache.get((source, offset))
+        sequences = {sequence.key: sequence for sequence in self.goals}
+        written = Counter(self._slot(span, at) for span in plan.spans for at in range(span.start, span.end))
+        assert max(written.values()) == 1
+        for span in plan.spans:
+            for at in range(span.start, span.end):
+                self.cache[self._slot(span, at)] = self._content(sequences[span.key], span, at)
+        for span in plan.spans:
+            for at in range(span.end):
+                assert self.cache[self._slot(span, at)] == self._content(sequences[span.key], span, at)
+            self._answer(sequences[span.key], span)
+        return plan
+
+    def drain(self):
+        # Even at one token a step, with every sequence read again after each neighbour, this is enough.
+        for _ in range(sum(self.goals.values()) * (len(self.goals) + 1)):
+            if self.goals:
+                self.step()
+        assert not self.goals, "a sequence starved"
+
+    def _slot(self, span, at):
+        return span.blocks[at // BLOCK], at % BLOCK
+
+    def _content(self, sequence, span, at):
+        is_long = self.rope_switch is not None and len(span.tokens) > self.rope_switch
+        return sequence.salt, is_long, (*span.tokens, *span.guesses)[: at + 1]
+
+    def _answer(self, sequence, span):
+        new = []
+        if span.stop == len(sequence.tokens):
+            assert span.outputs == 1 + len(span.guesses)
+            for guess in (*span.guesses, None):
+                new.append(int((len(sequence.tokens) + len(new)) % 11 == 0))
+                if new[-1] != guess:
+                    break
+        self.scheduler.record(sequence, span, new)
+        assert len(sequence.tokens) <= self.goals[sequence]
+        if len(sequence.tokens) == self.goals[sequence]:
+            del self.goals[sequence]
+            self.scheduler.park(sequence)
+            self.parked.append(sequence)
+
+
+class Traffic(RuleBasedStateMachine):
+    @initialize(
+        blocks=st.integers(8, 20),
+        budget=st.integers(1, 20),
+        seats=st.integers(1, 6),
+        rope_switch=st.sampled_from([None, None, 10]),
+    )
+    def start(self, **sizes):
+        self.bench = Bench(**sizes)
+
+    @rule(
+        shared=st.integers(0, 12),
+        tail=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        new=st.integers(1, 12),
+        salt=st.sampled_from([b"", b"", b"tenant"]),
+        guess=st.booleans(),
+    )
+    def arrive(self, shared, tail, new, salt, guess):
+        self.bench.add(Sequence([0] * shared + tail, salt), new, guess)
+
+    @precondition(lambda self: self.bench.goals)
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for _ in range(count):
+            if self.bench.goals:
+                self.bench.step()
+
+    @precondition(lambda self: self.bench.goals)
+    @rule(pick=st.integers(0, 9))
+    def cancel(self, pick):
+        sequence = list(self.bench.goals)[pick % len(self.bench.goals)]
+        del self.bench.goals[sequence]
+        self.bench.scheduler.remove(sequence)
+
+    @precondition(lambda self: self.bench.parked)
+    @rule(pick=st.integers(0, 9), keep=st.integers(1, 24), token=st.integers(0, 3), fork=st.booleans())
+    def continue_a_parked_one(self, pick, keep, token, fork):
+        sequence = self.bench.parked[pick % len(self.bench.parked)]
+        if fork:
+            parent, sequence = sequence, Sequence(list(sequence.tokens), sequence.salt)
+            self.bench.scheduler.fork(parent, sequence)
+        else:
+            self.bench.parked.remove(sequence)
+        self.bench.tables.truncate(sequence, keep)
+        sequence.tokens.append(token)
+        self.bench.add(sequence, 5)
+
+    @invariant()
+    def every_block_is_held_by_exactly_its_owners(self):
+        pool = self.bench.tables.pool
+        owners = Counter(block for each in (*self.bench.goals, *self.bench.parked) for block in each.blocks)
+        assert [pool.holders(block) for block in range(pool.size)] == [owners[b] for b in range(pool.size)]
+        assert pool.free == pool.size - len(owners)
+
+    def teardown(self):
+        self.bench.drain()
+        for sequence in self.bench.parked:
+            self.bench.scheduler.remove(sequence)
+        assert self.bench.tables.pool.free == self.bench.tables.pool.size
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=40, derandomize=True, deadline=None)
+
+
+def test_a_long_prompt_comes_in_chunks_while_a_stream_gets_a_token_each_step():
+    bench = Bench(budget=8)
+    stream = bench.add(Sequence([1]), 10)
+    bench.step()
+    prompt = bench.add(Sequence([2] * 20), 1)
+    steps = [[(span.key, span.width) for span in bench.step().spans] for _ in range(3)]
+    assert steps == [[(stream.key, 1), (prompt.key, width)] for width in (7, 7, 6)]
+
+
+def test_the_youngest_is_preempted():
+    bench = Bench(blocks=5)
+    oldest, youngest = bench.add(Sequence([1] * 4), 12), bench.add(Sequence([2] * 4), 12)
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert (bench.scheduler.running, list(bench.scheduler.waiting)) == ([oldest], [youngest])
+
+
+def test_a_full_hit_recomputes_only_the_last_block():
+    bench = Bench(budget=32)
+    bench.add(Sequence([3] * 12), 1)
+    bench.drain()
+    again = bench.add(Sequence([3] * 12), 1)
+    bench.drain()
+    assert again.cached_tokens == 8
+
+
+def test_prompts_that_arrive_together_read_their_common_prefix_once():
+    bench = Bench(blocks=32, budget=64)
+    sequences = [bench.add(Sequence([3] * 16 + [last]), 1) for last in range(4)]
+    bench.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 16, 16, 16]
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    bench = Bench(blocks=5, budget=32)
+
+    def run(token):
+        sequence = bench.add(Sequence([token] * 9), 1)
+        bench.drain()
+        bench.scheduler.remove(sequence)
+        return sequence.cached_tokens
+
+    assert [run(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 0]
+
+
+def test_a_busy_context_cannot_starve_a_prompt_that_needs_its_blocks():
+    bench = Bench(blocks=6, budget=32)
+    context = bench.add(Sequence([1] * 14), 1)
+    bench.drain()
+    prompt = bench.add(Sequence([2] * 20), 1)
+    for _ in range(3):
+        if context not in bench.goals:
+            bench.tables.truncate(context, 14)
+            bench.add(context, 1)
+        bench.step()
+    assert prompt in bench.parked
+
+
+def test_nothing_is_guessed_in_a_full_batch():
+    def guesses(streams):
+        bench = Bench(blocks=999, budget=512, seats=128)
+        for _ in range(streams):
+            bench.add(Sequence([0] * 9), 4, guess=True)
+        return sum(len(span.guesses) for _ in range(3) if bench.goals for span in bench.step().spans)
+
+    assert guesses(1) > 0
+    assert guesses(100) == 0
