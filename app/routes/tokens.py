@@ -58,7 +58,8 @@ async def tokenize(request: Request, worker: CurrentWorker) -> TokenizeResponse:
     if prompt is None or (asked.messages and asked.prompt is not None):
         raise ApiError(400, "give either prompt or messages", field="prompt")
     llm = await worker.pipeline()
-    work = partial(llm.tokenize, prompt, add_special_tokens=asked.add_special_tokens is not False)
+    add_special_tokens = asked.add_special_tokens is not False and prompt != ""  # no text, no tokens
+    work = partial(llm.tokenize, prompt, add_special_tokens=add_special_tokens)
     tokens = await asyncio.get_running_loop().run_in_executor(worker.tokenize_thread, work)
     return TokenizeResponse(tokens=tokens, count=len(tokens), max_model_len=llm.info.max_model_len)
 

@@ -1,0 +1,124 @@
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import app.server
+from app.cli import cli
+from app.hardware import Gpu, select_visible
+from app.settings import Settings, SettingsError, load_settings
+from runner import LoadOptions
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": ""})
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        *(("USE_8BIT", text, True) for text in ("True", "1", "yes", "ON")),
+        *(("KV_CACHE_BYTES", text, 24 * 2**30) for text in ("24GiB", "24 gib", "24Gi", str(24 * 2**30))),
+        *(("KV_CACHE_BYTES", text, 1_500_000_000) for text in ("1.5GB", "1500M")),
+        *(
+            ("MAX_MEMORY", text, {0: 2000, 1: 3000, "cpu": 4096})
+            for text in (
+                "0=2KB, 1=3KB, CPU=4KiB",
+                '{"0": "2KB", "1": 3000, "cpu": "4KiB"}',
+                "cuda:0=2K,1:3K,cpu:4Ki",
+            )
+        ),
+        ("MAX_MEMORY", "2KB", {"cpu": 2000}),
+        ("CAPACITY", "", 32),
+        ("CAPACITY", '"8"\r', 8),
+        ("AUTH_TOKEN", " ", None),
+        ("DTYPE", "BF16", "bfloat16"),
+        ("SPECULATION", "False", "off"),
+        ("OVERLOAD_STATUS", "500", 500),
+    ],
+)
+def test_variables_work_as_people_write_them(name, text, value):
+    os.environ[name] = text
+    assert getattr(load_settings(), name.lower()) == value
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"CAPACITY": "0"}, "CAPACITY=0: should be greater than 0"),
+        ({"KV_CACHE_BYTES": "1,5GB"}, "KV_CACHE_BYTES=1,5GB: should be a size"),
+        ({"MAX_MEMORY": "gpu=1GB"}, "0=20GiB"),
+        ({"GPU_MEMORY_UTILIZATION": "85"}, "less than or equal to 1"),
+        ({"PIPELINE": "text-to-image"}, "should be 'llm'"),
+        ({"USE_8BIT": "true", "QUANTIZATION": "nf4"}, "contradicts"),
+        ({"RUNNER_URL": "worker:8000"}, "http://"),
+        ({"ORCHESTRATOR_SECRET": "hush", "RUNNER_PRICE": "1"}, "needs ORCHESTRATOR_URL, RUNNER_URL$"),
+    ],
+)
+def test_bad_setting_is_named_in_one_line(variables, message):
+    os.environ.update(variables)
+    with pytest.raises(SettingsError, match=message) as caught:
+        load_settings()
+    assert "\n" not in str(caught.value)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_env_file_works_as_editors_save_it(encoding):
+    lines = ["capacity = 3 # three", "", "# a note", "export AUTH_TOKEN='a$b #c'", 'HF_TOKEN="hf"', "PORT="]
+    Path(".env").write_bytes("\r\n".join(lines).encode(encoding))
+    settings = load_settings()
+    assert (settings.capacity, settings.auth_token.get_secret_value(), settings.port) == (3, "a$b #c", 8000)
+    assert os.environ["HF_TOKEN"] == "hf"
+
+
+def test_unreadable_env_line_stops_the_start_without_being_shown():
+    Path(".env").write_text("PORT=1\n\nAUTH_TOKEN: hush\n")
+    with pytest.raises(SettingsError, match=r"^\.env, line 3: expected NAME=value$"):
+        load_settings()
+
+
+def test_flags_beat_variables_which_beat_the_file(monkeypatch):
+    served = []
+    monkeypatch.setattr(app.server, "serve", served.append)
+    Path(".env").write_text("PORT=1\nCAPACITY=1\nMAX_N=1\n")
+    os.environ.update(CAPACITY="2", MAX_N="2", MODEL_ID="a/b")
+    assert CliRunner().invoke(cli, ["serve", "c/d", "--max-n", "3", "--use-8bit"]).exit_code == 0
+    (settings,) = served
+    assert (settings.port, settings.capacity, settings.max_n, settings.model_id) == (1, 2, 3, "c/d")
+    assert settings.load_options()["quantization"] == "int8"
+
+
+def test_defaults_are_the_librarys_and_every_load_option_but_the_device_map_is_a_setting():
+    assert load_settings().load_options() | {"device_map": None} == dataclasses.asdict(LoadOptions())
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("org/name", "org/name"),
+        ("/srv/private/mine/", "mine"),
+        ("/models/models--org--name/snapshots/0a", "org/name"),
+    ],
+)
+def test_public_name_holds_no_path(model, name):
+    assert load_settings(model_id=model).model_name == name
+
+
+def test_docs_list_every_setting():
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "limits.md"))
+    assert [name for name in Settings.model_fields if f"| `{name.upper()}` |" not in pages] == []
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"), [(None, "abc"), ("", ""), ("2, 0", "ca"), ("GPU-b", "b"), ("1,-1,0", "b")]
+)
+def test_gpus_are_those_that_cuda_would_see(visible, names):
+    gpus = [Gpu(id=f"GPU-{name}1", name=name) for name in "abc"]
+    assert "".join(gpu.name for gpu in select_visible(gpus, visible)) == names
