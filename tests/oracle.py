@@ -12,7 +12,9 @@ from runner import SamplingParams
 
 class Oracle:
     def __init__(self, model, device="cpu"):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+        # Eager, because the other implementations leave out Gemma 2's soft cap.
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        self.model = AutoModelForCausalLM.from_pretrained(model, **options).to(device)
         self.model.generation_config = GenerationConfig(pad_token_id=0)  # no EOS, no sampling
         self._replies = {}
 

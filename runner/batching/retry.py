@@ -20,7 +20,8 @@ _DEVICE_FAULTS = ("cuda error", "cublas_status", "device-side assert", "triton e
 def forward_in_parts(executor: Executor, spans: list[Span]) -> list[Part]:
     """One part, if all goes well. Otherwise halves, down to a single token, which alone may fail."""
     try:
-        return [(spans, executor.forward(Plan(spans)))]
+        with torch.inference_mode():
+            return [(spans, executor.forward(Plan(spans)))]
     except Exception as error:
         if is_fatal(error):
             raise

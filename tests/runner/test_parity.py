@@ -15,7 +15,7 @@ GPT2 = "distilbert/distilgpt2"
 PROSE = (
     "The ferry left before dawn, and by the time the fog lifted nobody could see the harbour. A girl counted "
     "gulls while her uncle read the tide tables aloud. In the engine room, two men argued about a valve that "
-    "had leaked since March. Coffee cost three coins; the sandwiches were free, because they were yesterday's. "
+    "had leaked since March. Coffee cost three coins; the sandwiches were free, being yesterday's. "
     "At noon the island came into view, low and green, with one white tower and a line of boats drawn up on "
     "the sand. The captain slowed, sounded the horn twice, and waited for somebody to answer from the shore."
 )

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 import pytest
@@ -176,5 +177,5 @@ def test_without_a_promise_a_long_prompt_stretches_other_streams_gaps_less_than_
     simulation.start(4000, 1)
     simulation.drain()
     times = streams[-1].times
-    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
-    assert max(gaps[100:]) < 4 * median(gaps[20:80]) * 1.25  # contexts grow by a quarter of a step meanwhile
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    assert max(gaps[100:]) < 4 * median(gaps[20:80])
