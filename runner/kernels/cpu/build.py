@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("native")
 # torch has already loaded its libgomp, so -fopenmp shares torch's threads.
-FLAGS = ("-std=c++17", "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing", "-fPIC", "-shared")
+FLAGS = (
+    *("-std=c++17", "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"),
+    *("-shared", "-fPIC", "-fvisibility=hidden"),
+)
 THIS_CPU = ("-march=native",) if platform.machine() == "x86_64" else ("-mcpu=native",)
 _BUILD_SECONDS = 120
 

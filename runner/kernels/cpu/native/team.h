@@ -1,10 +1,13 @@
-// Shares loops among OpenMP's threads.
+// Shares loops among OpenMP's threads, on cores that the server's other threads also want.
 #pragma once
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 #include <vector>
 
 // One thread's view of the team. Every thread must make the same calls to `share`.
@@ -12,40 +15,54 @@ class Team {
 public:
     template <class Body>
     static void run(int threads, Body body) {
-        std::vector<Progress> progress(2 * threads);
+        std::vector<Counter> tickets(threads);
+        Counter finished;
 #pragma omp parallel num_threads(threads)
         {
-            Team team(progress.data());
+            Team team(tickets.data(), finished);
             body(team);
         }
     }
 
-    // Run task(0) to task(count - 1), and wait for them all. A thread starts on a range of its own, so
-    // that it reads memory in one stream. Then it helps the others, which the server's threads may delay.
+    // Run task(0) to task(count - 1), and return once all are done. A thread starts on a range of its
+    // own, so that it reads memory in one stream, then helps with the others. It waits for tasks and
+    // not for threads: one that has lost its core is left behind, and catches up later.
     template <class Task>
     void share(int64_t count, Task task) {
-        Progress* current = progress_ + size_ * (round_++ % 2);
-        progress_[size_ * (round_ % 2) + rank_].taken.store(0, std::memory_order_relaxed);
+        int64_t own = 0;
         for (int step = 0; step < size_; step++) {
             int owner = (rank_ + step) % size_;
-            int64_t first = count * owner / size_, length = count * (owner + 1) / size_ - first;
-            std::atomic<int64_t>& taken = current[owner].taken;
-            while (taken.load(std::memory_order_relaxed) < length) {
-                int64_t index = taken.fetch_add(1, std::memory_order_relaxed);
-                if (index < length) task(first + index);
-            }
+            int64_t first = issued_ + count * owner / size_, end = issued_ + count * (owner + 1) / size_;
+            std::atomic<int64_t>& next = tickets_[owner].value;
+            for (int64_t seen = next, ticket; (ticket = std::max(seen, first)) < end;)
+                if (next.compare_exchange_weak(seen, ticket + 1)) {
+                    task(ticket - issued_);
+                    own++;
+                    seen = next;
+                }
         }
-#pragma omp barrier
+        if (own) finished_.value += own;
+        issued_ += count;
+        wait();
     }
 
 private:
-    struct alignas(128) Progress {
-        std::atomic<int64_t> taken{0};
+    struct alignas(128) Counter {
+        std::atomic<int64_t> value{0};
     };
 
-    explicit Team(Progress* progress) : progress_(progress) {}
+    Team(Counter* tickets, Counter& finished) : tickets_(tickets), finished_(finished) {}
 
-    Progress* progress_;  // [2, threads]: one half is cleared while the other is in use
+    // A long wait means that a task's thread has lost its core. Sleeping lets it have this one.
+    void wait() const {
+        using namespace std::chrono;
+        for (auto start = steady_clock::now(); finished_.value < issued_;)
+            if (steady_clock::now() - start > 100us) std::this_thread::sleep_for(20us);
+    }
+
+    // Tasks are numbered on from one `share` to the next, so no counter is ever reset.
+    Counter* tickets_;  // [threads]: the next task of each thread's range
+    Counter& finished_;
+    int64_t issued_ = 0;
     int rank_ = omp_get_thread_num(), size_ = omp_get_num_threads();
-    int64_t round_ = 0;
 };
