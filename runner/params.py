@@ -30,7 +30,7 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
 
 _CONSTRAINTS = ("json_schema", "grammar", "regex", "choice")
 _OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
-_WHOLE_NUMBERS = {
+_WHOLE_NUMBERS: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "n": (1, math.inf),
@@ -41,7 +41,7 @@ _WHOLE_NUMBERS = {
     "logprobs": (0, math.inf),
     "prompt_logprobs": (0, math.inf),
 }
-_NUMBERS = {
+_NUMBERS: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),

@@ -67,7 +67,7 @@ class Preparer:
         return Recipe(
             params=params,
             start=len(prompt.token_ids),
-            continues=prompt.continues,
+            continues=prompt.continues or source is not None,  # to a grammar, a leading space is text
             # A caller's grammar covers the whole reply, which leaves no place for reasoning or calls.
             reply_format=prompt.reply_format if source is None else ReplyFormat(),
             grammar_source=source or prompt.grammar,

@@ -31,7 +31,7 @@ class AttentionBatch:
 
     def to(self, device: torch.device) -> "AttentionBatch":
         names = ("slots", "query_starts", "context_lens", "block_tables")
-        return replace(self, **{name: getattr(self, name).to(device) for name in names})  # type: ignore[arg-type]
+        return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
 
 class PagedAttention(Protocol):

@@ -37,7 +37,10 @@ class Context:
         self._cached = CachedSequence(lease, cache_salt)
         self._busy = threading.Lock()
         self._stream: weakref.ref[Stream] | None = None
-        self._become(Snapshot(cache_salt=cache_salt))
+        self._snapshot = Snapshot(cache_salt=cache_salt)
+        self._logits: Tensor | None = None
+        self._state: SamplingState | None = None  # the snapshot's reply, replayed for `sample`
+        self._drawn: Draw | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -186,9 +189,7 @@ class Context:
 
     def _become(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._logits: Tensor | None = None
-        self._state: SamplingState | None = None  # the snapshot's reply, replayed for `sample`
-        self._drawn: Draw | None = None
+        self._logits = self._state = self._drawn = None
 
     def _next_logits(self) -> Tensor:
         if self._logits is None:
