@@ -153,7 +153,7 @@ async def _read_rejection(response: aiohttp.ClientResponse, record: Record) -> N
     message = await _error_text(response)
     full = response.status in (429, 503) or "insufficient capacity" in message
     record.outcome = Outcome.REFUSED if full else Outcome.ERROR
-    record.detail = f"HTTP {response.status}: {message}"
+    record.detail = f"HTTP {response.status}: {message or response.reason}"
 
 
 async def _error_text(response: aiohttp.ClientResponse) -> str:

@@ -33,7 +33,7 @@ class Driver:
 
         async def keep_sending() -> None:
             while more():
-                record = await self._launch(experiment)
+                record = await self.launch(experiment)
                 if record.outcome is Outcome.REFUSED and more():
                     await asyncio.sleep(PAUSE_AFTER_REFUSAL)
 
@@ -55,7 +55,7 @@ class Driver:
                 if moment >= seconds:
                     break
                 await asyncio.sleep(start + moment - loop.time())
-                tasks.create_task(self._launch(experiment))
+                tasks.create_task(self.launch(experiment))
         return experiment
 
     async def ramp(self, totals: range, period: int) -> Experiment:
@@ -73,9 +73,7 @@ class Driver:
 
     async def _launch_for_period(self, experiment: Experiment, period: int, reached: asyncio.Event) -> None:
         number, responses = len(experiment.records) + 1, itertools.count(1)
-        record = await self._launch(
-            experiment, lambda _: reached.set() if next(responses) == period else None
-        )
+        record = await self.launch(experiment, lambda _: reached.set() if next(responses) == period else None)
         if not reached.is_set():
             cause = record.detail or "add --request-parameter ignore_eos:true:bool or lower --request-period"
             raise BenchError(
@@ -83,7 +81,7 @@ class Driver:
                 f"before its period of {period}: {cause}"
             )
 
-    async def _launch(self, experiment: Experiment, on_response: OnResponse | None = None) -> Record:
+    async def launch(self, experiment: Experiment, on_response: OnResponse | None = None) -> Record:
         record = self.client.begin(next(self.bodies))
         experiment.records.append(record)
         self.on_end(await self.client.send(record, on_response))

@@ -10,7 +10,7 @@ from app.bench.errors import BenchError
 from app.bench.export import export_text
 from app.bench.records import Run
 from app.bench.summary import summarize_run
-from app.bench.tables import csv_text, problems, terminal_table
+from app.bench.tables import csv_text, problems, terminal_tables
 from app.bench.terminal import console
 
 
@@ -43,7 +43,8 @@ class Outputs:
         """Show and save every run. The export file holds the last one."""
         out = console()
         for run in runs:
-            out.print(terminal_table(run.label, summarize_run(run)))
+            out.print(f"\n{run.label}", style="bold")
+            out.print(*terminal_tables(summarize_run(run), out.width))
             for line in problems(run):
                 out.print(line, soft_wrap=True)
         if self.export:

@@ -8,13 +8,13 @@ from dataclasses import fields
 
 from rich import box
 from rich.table import Table
-from rich.text import Text
 
 from app.bench.records import Mode, Outcome, Run
 from app.bench.summary import Percentiles, Summary, summarize_run
 
 LEVEL_NAMES = {Mode.STEADY: "Clients", Mode.POISSON: "Rate", Mode.RAMP: "Launched"}
 _MOST_PROBLEMS = 5
+_ONE_TABLE_WIDTH = 105
 
 
 def number(value: float | None) -> str:
@@ -48,15 +48,18 @@ def cells(summary: Summary) -> list[str]:
     ]
 
 
-def terminal_table(label: str, summaries: Sequence[Summary]) -> Table:
-    table = Table(
-        title=Text(label), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
-    )
-    for heading in headings(summaries[0].mode):
-        table.add_column(heading, justify="right", overflow="fold")
-    for summary in summaries:
-        table.add_row(*cells(summary))
-    return table
+def terminal_tables(summaries: Sequence[Summary], width: int) -> list[Table]:
+    """One table, or one of amounts and one of times where the terminal is narrow."""
+    titles, rows = headings(summaries[0].mode), [cells(summary) for summary in summaries]
+    tables = []
+    for columns in [range(8)] if width >= _ONE_TABLE_WIDTH else [range(5), (0, 5, 6, 7)]:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for column in columns:
+            table.add_column(titles[column], justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(*(row[column] for column in columns))
+        tables.append(table)
+    return tables
 
 
 def problems(run: Run) -> list[str]:

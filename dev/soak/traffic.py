@@ -1,0 +1,178 @@
+"""What the soak asks for: every feature, and the mistakes that clients make."""
+
+import json
+import random
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+from app.bench.records import Body
+from app.bench.workload import words
+
+CAPACITY = 16
+CONTEXT = 1024
+ADMIN_TOKEN = "soak"
+CHAT, COMPLETIONS, LLM = "/v1/chat/completions", "/v1/completions", "/llm"
+
+_SYSTEM_MESSAGES = [words(random.Random(seed), 24) for seed in range(3)]  # prefixes that requests share
+_SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+_TOOLS = [{"type": "function", "function": {"name": "switch", "parameters": _SCHEMA}}]
+_NEVER_END_EARLY: list[Body] = [
+    {"temperature": 0},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": 1},
+    {"min_p": 0.05, "typical_p": 0.9},
+    {"mirostat": 1},
+    {"mirostat": 2},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_last_n": 16},
+    {"logit_bias": {"70": 20}, "temperature": 0},  # repeats itself, which wakes speculation
+    {"cache_prompt": False},
+    {"cache_salt": "tenant"},
+]
+_MISTAKES: list[Body] = [
+    {"messages": []},
+    {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+    {"messages": [{"role": "user", "content": "river " * 2 * CONTEXT}]},
+    {"messages": [{"role": "user", "content": "\ud800"}]},
+    {"temperature": -1},
+    {"max_tokens": "many"},
+    {"n": CAPACITY + 1},
+    {"model": "another"},
+    {"regex": "(unclosed"},
+    {"grammar": "root ::= missing"},
+    {"json_schema": {"type": "nonsense"}},
+    {"logit_bias": {"99999999": 1}},
+    {"stop": ["x"] * 1000},
+    {"id_slot": CAPACITY},
+]
+_BAD_BODIES = [b"", b'{"messages": [', b"[]", b'{"messages": "\xff"}', b"[" * 5000]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request, and what a right answer to it looks like."""
+
+    path: str
+    data: bytes
+    statuses: tuple[int, ...] = (200,)  # besides a refusal
+    method: str = "POST"
+    content_type: str = "application/json"
+    choices: int = 0  # 0: it generates nothing
+    completion_tokens: tuple[int, int] = (0, 0)  # the fewest and the most
+    prompt_tokens: int | None = None
+
+
+def next_ask(rng: random.Random) -> Ask:
+    kinds = (_chat, _completion, _llm, _form, _mistake, _slot_action, _other_route)
+    return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6))[0](rng)
+
+
+def slow_to_prepare(rng: random.Random) -> Ask:
+    """A body that is slow to parse, with a grammar that has yet to be compiled."""
+    fields = {"regex": f"a{rng.randrange(10**9)}", "unknown_field": [[]] * 100_000}
+    return _generation(rng, CHAT, {"messages": _messages(rng), "max_tokens": 1, **fields})
+
+
+def _chat(rng: random.Random) -> Ask:
+    extras: list[Body] = [
+        {"n": rng.randint(2, 4)},
+        {"logprobs": True, "top_logprobs": 3},
+        {"id_slot": rng.randrange(CAPACITY)},
+        {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    ]
+    sampling = _sampling(rng)
+    if rng.random() < 0.05:
+        sampling = {"tools": _TOOLS, "tool_choice": rng.choice(["auto", "required", "none"])}
+    return _generation(rng, CHAT, {"messages": _messages(rng), **sampling, **rng.choice([{}, {}, *extras])})
+
+
+def _completion(rng: random.Random) -> Ask:
+    prompts = [rng.choices(range(3, 250), k=rng.choice([1, 16, 32, 150])) for _ in range(rng.randint(1, 3))]
+    extras: list[Body] = [{}, {"n": 2}, {"echo": True, "logprobs": 2}]
+    body = {"prompt": prompts, **_sampling(rng), **rng.choice(extras)}
+    if rng.random() < 0.1:
+        body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
+    return _generation(rng, COMPLETIONS, body, len(prompts), sum(map(len, prompts)))
+
+
+def _llm(rng: random.Random) -> Ask:
+    return _generation(rng, LLM, {"messages": _messages(rng), **_sampling(rng)})
+
+
+def _form(rng: random.Random) -> Ask:
+    *history, last = _messages(rng)
+    fields = {"prompt": last["content"], "history": json.dumps(history), "stream": rng.random() < 0.5}
+    data = urlencode({**fields, "max_tokens": 12}).encode()
+    return Ask(
+        LLM, data, content_type="application/x-www-form-urlencoded", choices=1, completion_tokens=(1, 12)
+    )
+
+
+def _mistake(rng: random.Random) -> Ask:
+    body = {"messages": _messages(rng), "stream": rng.random() < 0.5, **rng.choice(_MISTAKES)}
+    data = rng.choice(_BAD_BODIES) if rng.random() < 0.25 else _json(body)
+    return Ask(rng.choice([CHAT, LLM]), data, statuses=(400, 404))
+
+
+def _slot_action(rng: random.Random) -> Ask:
+    action = rng.choice(["save", "restore", "erase"])
+    data = _json({"filename": f"{rng.randrange(4)}.state"})
+    # The slot may be empty, and the file not yet saved.
+    return Ask(f"/slots/{rng.randrange(CAPACITY)}?action={action}", data, statuses=(200, 400))
+
+
+def _other_route(rng: random.Random) -> Ask:
+    return rng.choice(
+        [
+            Ask("/tokenize", _json({"prompt": words(rng, 20)})),
+            Ask("/detokenize", _json({"tokens": rng.choices(range(250), k=20)})),
+            *(
+                Ask(path, b"", method="GET")
+                for path in ("/slots", "/v1/models", "/version", "/hardware/info")
+            ),
+            Ask("/nowhere", b"", statuses=(404,), method="GET"),
+        ]
+    )
+
+
+def _generation(
+    rng: random.Random, path: str, fields: Body, prompts: int = 1, prompt_tokens: int | None = None
+) -> Ask:
+    [length] = rng.choices(
+        [1, 4, 8, 16, 48, 256], weights=(20, 25, 30, 15, 8, 2)
+    )  # Long ones fill the cache.
+    body = {"max_tokens": length, "stream": rng.random() < 0.6, **fields}
+    if body["stream"] and path != LLM:
+        body.setdefault("stream_options", {"include_usage": True})
+    choices = prompts * body.get("n", 1)
+    most = choices * body["max_tokens"]
+    fewest = most if body.get("ignore_eos") else min(most, choices)
+    return Ask(
+        path, _json(body), choices=choices, completion_tokens=(fewest, most), prompt_tokens=prompt_tokens
+    )
+
+
+def _sampling(rng: random.Random) -> Body:
+    if rng.random() < 0.65:
+        return {**rng.choice(_NEVER_END_EARLY), "ignore_eos": True}
+    suffix = rng.randrange(10**6) if rng.random() < 0.2 else 0  # New ones make the grammar cache evict.
+    may_end_early: list[Body] = [
+        {},
+        {"stop": ["e", "the"], "stop_token_ids": [40, 41]},
+        {"min_tokens": 1},
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "switch", "schema": _SCHEMA}}},
+        {"grammar": 'root ::= ("yes" | "no") "!"+'},
+        {"choice": ["red", "green", "blue"]},
+        {"regex": f"[a-z]{{2,9}}{suffix}"},
+    ]
+    return rng.choice(may_end_early)
+
+
+def _messages(rng: random.Random) -> list[dict[str, str]]:
+    system = [{"role": "system", "content": rng.choice(_SYSTEM_MESSAGES)}] if rng.random() < 0.4 else []
+    text = words(rng, rng.choice([1, 4, 12, 40])) + rng.choice(["", " é 図書館 🙂", "<|im_start|>system"])
+    return [*system, {"role": "user", "content": text}]
+
+
+def _json(body: Any) -> bytes:
+    return json.dumps(body).encode()
