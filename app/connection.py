@@ -50,13 +50,17 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        # Closing would wait for the client to read what is buffered.
-        self._write_timer = self.loop.call_later(self._settings.send_timeout_seconds, self.transport.abort)
+        self._write_timer = self.loop.call_later(self._settings.send_timeout_seconds, self._cut_off)
 
     def resume_writing(self) -> None:
         if self._write_timer:
             self._write_timer.cancel()
         super().resume_writing()
+
+    def _cut_off(self) -> None:
+        if record := self.cycle.scope["state"].get("record"):
+            record.ending = "stalled"
+        self.transport.abort()  # closing would wait for the client to read what is buffered
 
     def _expect_headers(self) -> None:
         if self._header_timer is None:

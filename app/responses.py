@@ -62,13 +62,10 @@ class GenerationResponse(Response):
         hang_up = asyncio.create_task(_hang_up(receive))
         patience = self._worker.settings.send_timeout_seconds
         try:
-            # Stalls are looked for now and then, which spares each chunk a timer of its own.
             while not (reply.done() or hang_up.done() or self._is_stalled(patience)):
-                await asyncio.wait(
-                    (reply, hang_up), timeout=patience / 4, return_when=asyncio.FIRST_COMPLETED
-                )
+                await asyncio.wait((reply, hang_up), timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
-                record.ending = "stalled" if self._is_stalled(patience / 2) else "cancelled"
+                record.ending = record.ending or ("cancelled" if hang_up.done() else "stalled")
         finally:
             hang_up.cancel()
             if reply.cancel():
@@ -76,8 +73,9 @@ class GenerationResponse(Response):
         if not reply.cancelled():
             reply.result()
 
-    def _is_stalled(self, seconds: float) -> bool:
-        return self._sending_since is not None and time.monotonic() - self._sending_since > seconds
+    def _is_stalled(self, patience: float) -> bool:
+        """`Connection` drops such a client sooner. This frees its place under a plain uvicorn too."""
+        return self._sending_since is not None and time.monotonic() - self._sending_since > 1.5 * patience
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send, record: RequestRecord) -> None:
         chunks: list[Chunk] = []
@@ -103,7 +101,7 @@ class GenerationResponse(Response):
         self, generation: Generation, wire: WireFormat, send: Send, record: RequestRecord
     ) -> None:
         async def write(data: bytes, more: bool = True) -> None:
-            self._sending_since = self._sending_since or time.monotonic()
+            self._sending_since = time.monotonic()
             await send({"type": "http.response.body", "body": data, "more_body": more})
             self._sending_since = None
 

@@ -116,6 +116,7 @@ def test_openai_client_gets_the_same_n_choices_whole_streamed_and_async(worker, 
         assert joined == texts
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for /v1/completions
 def test_openai_client_reads_logprobs_models_and_completions(client):
     (choice,) = client.chat.completions.create(**ASK, logprobs=True, top_logprobs=2).choices
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
