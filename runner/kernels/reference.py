@@ -8,8 +8,8 @@ from runner.kernels.paged import AttentionBatch, LayerCache
 
 # The most positions gathered for one group of decoding sequences; it bounds the temporary copy.
 _GROUP_POSITIONS = 32_768
-# The most queries of one sequence scored at once; it bounds the matrix of scores.
-_QUERY_CHUNK = 256
+# The most (query, position) pairs of one sequence scored at once; it bounds the matrix of scores.
+_CHUNK_SCORES = 2**20
 
 
 class ReferenceAttention:
@@ -49,7 +49,7 @@ class ReferenceAttention:
             contexts = batch.context_lens[picked]
             keys, values = _gather(cache, batch.block_tables[picked], contexts, lengths[rows[0]])
             width = starts[rows[0] + 1] - starts[rows[0]]
-            for steps in torch.arange(width, device=query.device).split(_QUERY_CHUNK):
+            for steps in torch.arange(width, device=query.device).split(-(-_CHUNK_SCORES // keys.shape[2])):
                 tokens = batch.query_starts[picked, None] + steps  # [rows, queries]
                 positions = contexts[:, None] - width + steps
                 ages = positions[:, None, :, None] - torch.arange(keys.shape[2], device=query.device)

@@ -12,7 +12,7 @@ from runner.model.paths import native_attention
 from runner.model.placement import Device, memory_budgets, plan_device_map
 from runner.model.precision import Precision, arithmetic_dtype, choose_precision
 from runner.model.pretrained import build_skeleton
-from runner.model.rope import rope_scaling
+from runner.model.rope import stretched_context
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
@@ -57,8 +57,7 @@ def _context_length(config: Any, requested: int | None) -> int:
     stated = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None))), 0)
     if stated <= 0:
         return requested or _USUAL_CONTEXT
-    scaling = rope_scaling(config)
-    limit = int(stated * scaling.factor if scaling and scaling.dynamic else stated)
+    limit = max(int(stated), stretched_context(config))
     if requested and requested > limit:
         logger.info("Context: %d tokens, the model's limit, not the %d asked for", limit, requested)
     return min(requested or int(stated), limit)

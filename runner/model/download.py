@@ -2,6 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,13 @@ from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-de
 
 from runner.errors import ModelLoadError
 from runner.model.checkpoint import missing_files, needed_files, summary
+from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_SECONDS = 15
+# A model starts without these, and then ends its replies or formats its chats wrongly.
+_OPTIONAL = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
 class _NoProgress(tqdm):
@@ -41,56 +47,75 @@ def download_model(
     """
     if folder := _own_folder(model):
         return folder
-    cache = Path(model_dir or constants.HF_HUB_CACHE).expanduser()
+    name, cache = str(model), Path(model_dir or constants.HF_HUB_CACHE).expanduser()
     try:
-        files = HfApi().model_info(str(model), revision=revision, timeout=_HUB_TIMEOUT_SECONDS).siblings
-        needed = needed_files([file.rfilename for file in files or ()], with_code=trust_remote_code)
-        snapshot = snapshot_download(
-            str(model),
-            revision=revision,
-            cache_dir=cache,
-            allow_patterns=needed,
-            tqdm_class=None if progress else _NoProgress,
-        )
-    except Exception as error:
-        cached = _snapshot(str(model), cache, revision)
-        if cached and not missing_files(cached):
-            logger.info("Using the cached %s: the hub did not serve it (%s)", model, summary(error))
-            return cached
-        raise ModelLoadError(_explain(error, str(model), cache, revision)) from error
-    if missing := missing_files(Path(snapshot)):
+        folder = _fetch(name, cache, revision, partial(needed_files, with_code=trust_remote_code), progress)
+    except ModelLoadError as error:
+        if not (folder := _whole_snapshot(name, cache, revision, trust_remote_code)):
+            raise
+        logger.info("Using the cached %s, which the hub did not serve (%s)", model, summary(error))
+    if missing := missing_files(folder):
         raise ModelLoadError(
             f"{model} has no {', '.join(missing)}; choose a repository in transformers' format "
             "(not GGUF, ONNX or an adapter)"
         )
-    return Path(snapshot)
+    return folder
 
 
-def find_local(model: str | Path, model_dir: str | Path | None, revision: str | None) -> Path | None:
+def find_local(model: str | Path, options: LoadOptions) -> Path | None:
     """The folder that holds all of `model`: itself, or one in `model_dir`, or in the default cache."""
     if folder := _own_folder(model):
         return folder
-    candidates = [_snapshot(str(model), Path(constants.HF_HUB_CACHE), revision)]
-    if model_dir:
-        root = Path(model_dir).expanduser()
-        cached = [_snapshot(str(model), cache, revision) for cache in (root, root / "hub")]
-        candidates = [*cached, None if revision else root / model, *candidates]
-    return next((folder for folder in candidates if folder and not missing_files(folder)), None)
+    caches = [Path(constants.HF_HUB_CACHE)]
+    if options.model_dir:
+        root = Path(options.model_dir).expanduser()
+        caches = [root, root / "hub", *caches]
+        with suppress(PermissionError):
+            if not options.revision and not missing_files(root / model):
+                return root / model
+    found = (_whole_snapshot(str(model), at, options.revision, options.trust_remote_code) for at in caches)
+    return next(filter(None, found), None)
 
 
-def resolve_model(
-    model: str | Path, *, model_dir: str | Path | None, revision: str | None, trust_remote_code: bool
-) -> Path:
+def resolve_model(model: str | Path, options: LoadOptions) -> Path:
     """The model's folder, downloaded first if need be."""
-    if folder := find_local(model, model_dir, revision):
+    if folder := find_local(model, options):
         return folder
+    model_dir = options.model_dir
     if model_dir and not _writable(Path(model_dir).expanduser()):
         logger.info("%s is read-only and lacks %s; using the default cache", model_dir, model)
         model_dir = None
     logger.info("Downloading %s to %s", model, model_dir or constants.HF_HUB_CACHE)
     return download_model(
-        model, model_dir=model_dir, revision=revision, trust_remote_code=trust_remote_code, progress=False
+        model,
+        model_dir=model_dir,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+        progress=False,
     )
+
+
+def download_config(model: str, cache: Path, options: LoadOptions) -> Path:
+    """A folder in `cache` with only what describes the model's architecture."""
+    patterns = ["config.json", "*.py"] if options.trust_remote_code else ["config.json"]
+    return _fetch(model, cache, options.revision, lambda listing: patterns, progress=False)
+
+
+def _fetch(
+    model: str, cache: Path, revision: str | None, choose: Callable[[list[str]], list[str]], progress: bool
+) -> Path:
+    try:
+        files = HfApi().model_info(model, revision=revision, timeout=_HUB_TIMEOUT_SECONDS).siblings
+        snapshot = snapshot_download(
+            model,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=choose([file.rfilename for file in files or ()]),
+            tqdm_class=None if progress else _NoProgress,
+        )
+    except Exception as error:
+        raise ModelLoadError(_explain(error, model, cache, revision)) from error
+    return Path(snapshot)
 
 
 def _own_folder(model: str | Path) -> Path | None:
@@ -109,18 +134,19 @@ def _own_folder(model: str | Path) -> Path | None:
     return None
 
 
-def _snapshot(model: str, cache: Path, revision: str | None) -> Path | None:
-    """A cache's folder for the model, whole or not. Reads only."""
-    repository = cache / f"models--{model.replace('/', '--')}"
-    commit = revision or "main"
+def _whole_snapshot(model: str, cache: Path, revision: str | None, with_code: bool) -> Path | None:
+    """Only reads. Where the cache kept the repository's listing, optional files on it must be there too."""
+    patterns = [*_OPTIONAL, "*.py"] if with_code else _OPTIONAL
     try:
-        if (reference := repository / "refs" / commit).is_file():
-            commit = reference.read_text().strip()
-        folder = repository / "snapshots" / commit
-        return folder if folder.is_dir() else None
+        snapshot = snapshot_download(
+            model, revision=revision, cache_dir=cache, allow_patterns=patterns, local_files_only=True
+        )
+        return None if missing_files(Path(snapshot)) else Path(snapshot)
     except PermissionError:
-        logger.warning("This user may not read %s", repository)
-        return None
+        logger.warning("This user may not read %s in %s", model, cache)
+    except OSError:
+        logger.debug("%s does not hold all of %s", cache, model)
+    return None
 
 
 def _writable(folder: Path) -> bool:
@@ -137,9 +163,8 @@ def _explain(error: Exception, model: str, cache: Path, revision: str | None) ->
         return f"{model} is not a folder or a model on the hub; check the name, or set HF_TOKEN if private"
     if isinstance(error, OSError) and error.errno:
         return f"cannot write {model} to {cache} ({error.strerror}); free some room or change MODEL_DIR"
-    partial = _snapshot(model, cache, revision)
-    state = f"is only partly in {cache} (no {', '.join(missing_files(partial))})" if partial else None
+    begun = (cache / f"models--{model.replace('/', '--')}").exists()
     return (
-        f"{model} {state or f'is not in {cache}'} and the hub cannot be reached ({summary(error)}); "
-        f"run `llm-runner download {model}` where it can"
+        f"{model} is {'only partly' if begun else 'not'} in {cache}, and the hub cannot be reached "
+        f"({summary(error)}); run `llm-runner download {model}` where it can"
     )

@@ -55,8 +55,9 @@ def measure_footprint(skeleton: Any, precision: Precision) -> Footprint:
 
 
 def _layer_stack(model: nn.Module) -> str:
-    stacks = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    return max(stacks, key=lambda name: _count(stacks[name]))
+    modules: dict[str, nn.Module] = dict(model.named_modules())
+    stacks = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
+    return max(stacks, key=lambda name: _count(modules[name]))
 
 
 def _parts(module: nn.Module, prefix: str, stack: str) -> Iterator[tuple[str, list[nn.Parameter]]]:

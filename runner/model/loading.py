@@ -1,7 +1,9 @@
 """Load a model: find it, place it, probe it, tune it, and size its cache."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from runner.model.blueprint import Blueprint, draw_blueprint
 from runner.model.checkpoint import stored_dtypes, weight_files
 from runner.model.download import resolve_model
+from runner.model.graphs import GraphExecutor, with_graphs
 from runner.model.interface import Executor, LoadedModel
 from runner.model.paths import PaddedPath, PagedPath, choose_path
 from runner.model.placement import describe_budgets, describe_map
@@ -25,7 +28,16 @@ from runner.model.pretrained import (
 from runner.model.probe import Probe, tolerance_for
 from runner.model.resources import cpu_limit, size_text
 from runner.model.rope import RopeGroups, rope_scaling
-from runner.model.sizing import count_blocks, cpu_room, gpu_rooms, largest_plan, step_limits, token_bytes
+from runner.model.sizing import (
+    StepLimits,
+    count_blocks,
+    cpu_room,
+    gpu_rooms,
+    largest_plan,
+    most_cached,
+    step_limits,
+    token_bytes,
+)
 from runner.model.tuning import dequantised, tune_for_cpu
 from runner.options import LoadOptions
 from runner.status import ModelInfo
@@ -38,44 +50,50 @@ _TORCH_THREADS = torch.get_num_threads()
 _PREFIX_TOKENS = 65_536
 
 
+@dataclass(frozen=True)
+class _Probed:
+    """A model, the path that it passed the probe on, and the names of the kernels there."""
+
+    model: Any
+    probe: Probe
+    path: PagedPath | PaddedPath
+    kernels: list[str]
+    threads: int
+
+    def executor(self, blocks: int, sequences: int, context: int, *, graphs: bool) -> Executor:
+        path = self.path
+        if graphs and isinstance(path, PagedPath) and path.uses_triton:
+            eager = path.executor(self.model, blocks, self.threads)
+            return with_graphs(eager, self.probe, sequences, context)
+        return path.executor(self.model, blocks, self.threads)
+
+
 def load_model(model: str | Path, options: LoadOptions) -> LoadedModel:
     """Make `model`, a hub id or a folder, ready for steps. Raises ModelLoadError."""
     trust = options.trust_remote_code
     threads = options.threads or min(_TORCH_THREADS, cpu_limit())
     torch.set_num_threads(threads)
     with quiet_libraries():
-        folder = resolve_model(
-            model, model_dir=options.model_dir, revision=options.revision, trust_remote_code=trust
-        )
+        folder = resolve_model(model, options)
         blueprint = draw_blueprint(read_config(folder, trust), stored_dtypes(folder), options)
         logger.info("Memory budget: %s; %d threads", describe_budgets(blueprint.budgets), threads)
         tokenizer = read_tokenizer(folder, trust)
         free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in blueprint.budgets if isinstance(gpu, int)}
         network = read_weights(folder, blueprint.skeleton, blueprint.precision, blueprint.device_map, trust)
-        probe, path, kernels = _probe_and_tune(network, blueprint, options, threads)
-
+        probed = _probe_and_tune(network, blueprint, options, threads)
         limits = step_limits(options, on_gpu=bool(free))
-        weight_bytes = resident_bytes(network)
-        rooms = cpu_room(blueprint, weight_bytes, options)
-        if free:
-            trial = largest_plan(limits, _trial_context(path, blueprint, limits.tokens), options.block_size)
-            budgets = {gpu: blueprint.budgets[gpu] for gpu in free}
-            rooms |= gpu_rooms(path.executor(network, 1, threads), trial, budgets, free)
-        costs = token_bytes(path, blueprint)
-        blocks = count_blocks(rooms, costs, limits.sequences * blueprint.context + _PREFIX_TOKENS, options)
-        executor: Executor = path.executor(network, blocks, threads)
+        executor, cache_tokens = _make_executor(probed, blueprint, options, limits, free)
 
-    cache_tokens = blocks * options.block_size
     info = ModelInfo(
         model_id=str(model),
         dtype=str(blueprint.precision.arithmetic).removeprefix("torch."),
         quantization=blueprint.precision.quantization,
         device_map=describe_map(blueprint.device_map, blueprint.footprint),
-        kernels=tuple(kernels),
-        paged=isinstance(path, PagedPath),
-        vocab_size=probe.vocab_size,
-        weight_bytes=weight_bytes,
-        cache_bytes=cache_tokens * sum(costs.values()),
+        kernels=(*probed.kernels, *(["CUDA graphs"] if isinstance(executor, GraphExecutor) else [])),
+        paged=isinstance(probed.path, PagedPath),
+        vocab_size=probed.probe.vocab_size,
+        weight_bytes=resident_bytes(network),
+        cache_bytes=cache_tokens * sum(token_bytes(probed.path, blueprint).values()),
         cache_tokens=cache_tokens,
         block_size=options.block_size,
         max_model_len=min(blueprint.context, cache_tokens),
@@ -93,10 +111,7 @@ def load_model(model: str | Path, options: LoadOptions) -> LoadedModel:
     return LoadedModel(executor, tokenizer, info, eos_token_ids(network, tokenizer), files, rope_switch)
 
 
-def _probe_and_tune(
-    model: Any, blueprint: Blueprint, options: LoadOptions, threads: int
-) -> tuple[Probe, PagedPath | PaddedPath, list[str]]:
-    """The path that the model will take, and the names of the kernels on it."""
+def _probe_and_tune(model: Any, blueprint: Blueprint, options: LoadOptions, threads: int) -> _Probed:
     precision = blueprint.precision
     scaling = rope_scaling(model.config.get_text_config())
     obstacle = None
@@ -122,12 +137,35 @@ def _probe_and_tune(
             return fault is None
 
         kernels += tune_for_cpu(model, check, fuse=isinstance(path, PagedPath) and path.is_native)
-    return probe, path, kernels
+    if isinstance(path, PagedPath) and path.uses_triton:
+        from runner.model.gpu_fusions import fuse_for_gpu  # imports Triton
+
+        kernels += fuse_for_gpu(model, lambda: probe.fault(path.executor(model, probe.blocks, threads)))
+    return _Probed(model, probe, path, kernels, threads)
 
 
-def _trial_context(path: PagedPath | PaddedPath, blueprint: Blueprint, step_tokens: int) -> int:
-    """The fallback would compute a trial's whole context, so its trial is one step long."""
-    return blueprint.context if isinstance(path, PagedPath) else min(blueprint.context, step_tokens)
+def _make_executor(
+    probed: _Probed, blueprint: Blueprint, options: LoadOptions, limits: StepLimits, free: Mapping[int, int]
+) -> tuple[Executor, int]:
+    """An executor with the largest cache that fits, and that cache's tokens.
+
+    `free` has each GPU's free bytes from before the weights were read.
+    """
+    costs = token_bytes(probed.path, blueprint)
+    rooms = cpu_room(blueprint, resident_bytes(probed.model), options)
+    graphs = False
+    if free:
+        # The fallback would compute all of a trial's context, so its trial is one step long.
+        reach = most_cached(costs) if isinstance(probed.path, PagedPath) else limits.tokens
+        trial = largest_plan(limits, min(blueprint.context, reach), options.block_size)
+        # With graphs, so that their memory is measured.
+        sample = probed.executor(probed.probe.blocks, limits.sequences, blueprint.context, graphs=True)
+        graphs = isinstance(sample, GraphExecutor)
+        rooms |= gpu_rooms(sample, trial, {gpu: blueprint.budgets[gpu] for gpu in free}, free)
+        del sample
+    blocks = count_blocks(rooms, costs, limits.sequences * blueprint.context + _PREFIX_TOKENS, options)
+    tokens = blocks * options.block_size
+    return probed.executor(blocks, limits.sequences, min(blueprint.context, tokens), graphs=graphs), tokens
 
 
 def _log_summary(info: ModelInfo, wanted_context: int) -> None:

@@ -20,11 +20,13 @@ from runner.errors import ModelLoadError
 from runner.model.checkpoint import summary
 from runner.model.precision import Precision, quantization_config
 
+_CHATTY_LIBRARIES = ("transformers", "accelerate", "bitsandbytes", "huggingface_hub")
+
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hold back progress bars and advice meant for a notebook. What matters is raised or logged by us."""
-    loggers = [logging.getLogger(name) for name in ("transformers", "accelerate", "bitsandbytes")]
+    loggers = [logging.getLogger(name) for name in _CHATTY_LIBRARIES]
     levels = [logger.level for logger in loggers]
     had_bars = transformers_logging.is_progress_bar_enabled()
     for logger in loggers:
@@ -39,9 +41,9 @@ def quiet_libraries() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def read_config(source: str | Path, trust_remote_code: bool, **hub_options: Any) -> Any:
-    with _reading("configuration", source):
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, **hub_options)
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    with _reading("configuration", folder):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

@@ -27,6 +27,8 @@ _PADDED_COPIES = 4  # a padded step holds the cache twice, and as much again in 
 
 @dataclass(frozen=True)
 class StepLimits:
+    """The most that one step may hold."""
+
     tokens: int
     sequences: int
 
@@ -50,6 +52,7 @@ def token_bytes(path: PagedPath | PaddedPath, blueprint: Blueprint) -> dict[torc
 
 
 def cpu_room(blueprint: Blueprint, weight_bytes: int, options: LoadOptions) -> dict[torch.device, int]:
+    """The bytes that a cache on the CPU may take. An operator's own map may keep the weights elsewhere."""
     left = blueprint.budgets["cpu"] - (0 if options.device_map else weight_bytes)
     return {_CPU: left if options.kv_cache_bytes else min(left // 2, _CPU_CACHE_BYTES)}
 
@@ -77,6 +80,13 @@ def gpu_rooms(
         rooms[torch.device("cuda", gpu)] = budget - held - max(step, sampler)
         logger.info("cuda:%d holds %s, and a full step takes %s", gpu, size_text(held), size_text(step))
     return rooms
+
+
+def most_cached(costs: Mapping[torch.device, int]) -> int:
+    """The tokens that all the GPUs' free memory would hold: no context can be longer."""
+    torch.cuda.empty_cache()
+    gpus = {device: cost for device, cost in costs.items() if device.type == "cuda"}
+    return min((torch.cuda.mem_get_info(gpu)[0] // cost + 1 for gpu, cost in gpus.items()), default=1)
 
 
 def largest_plan(limits: StepLimits, context: int, block_size: int) -> Plan:
