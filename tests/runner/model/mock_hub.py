@@ -1,0 +1,75 @@
+"""A stand-in for the Hugging Face hub on a loopback port."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # id → file name → bytes
+        self.gated = set()
+        self.down = False
+        self.requests = []
+        self.downloads = []
+
+
+@contextmanager
+def running_hub():
+    with MockHub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        owner, name, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), ""]
+        repository = f"{owner}/{name}"
+        files = hub.repositories.get(repository)
+        if hub.down:
+            self._send(503)
+        elif files is None:
+            self._send(404, {"X-Error-Code": "RepoNotFound"})
+        elif rest[0] and rest[1] not in ("main", COMMIT):
+            self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        elif rest[0] == "tree":
+            entries = [{"type": "file", "path": n, "size": len(b), "oid": _hash(b)} for n, b in files.items()]
+            self._send(200, body=json.dumps(entries).encode())
+        elif rest[0] != "resolve":
+            info = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self._send(200, body=json.dumps(info).encode())
+        elif repository in hub.gated:
+            self._send(403, {"X-Error-Code": "GatedRepo"})
+        else:
+            file = "/".join(rest[2:-1])
+            if self.command == "GET":
+                hub.downloads.append(file)
+            self._send(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{_hash(files[file])}"'}, files[file])
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *arguments):
+        pass
+
+    def _send(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _hash(content):
+    return hashlib.sha1(content).hexdigest()

@@ -1,0 +1,44 @@
+"""Hand-made steps, and the logits that transformers gives for the same tokens."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from runner import LoadOptions
+from runner.engine.plan import Plan, Span
+from runner.model.loading import load_model
+
+BLOCKS_EACH = 32
+
+
+def load(folder, **options):
+    return load_model(folder, LoadOptions(**{"max_memory": {"cpu": 2**30}, "threads": 1, **options}))
+
+
+def own_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.no_grad()
+def own_logits(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(3, 259), k=count)
+
+
+def span(key, tokens, start=0, stop=None, outputs=1, guesses=()):
+    """Each key has blocks of its own, in falling order."""
+    blocks = list(range(key * BLOCKS_EACH, (key + 1) * BLOCKS_EACH))[::-1]
+    return Span(key, tokens, start, len(tokens) if stop is None else stop, blocks, outputs, guesses)
+
+
+def assert_step_matches(executor, model, *spans):
+    expected = [own_logits(model, [*s.tokens, *s.guesses])[s.end - s.outputs : s.end] for s in spans]
+    torch.testing.assert_close(executor.forward(Plan(list(spans))), torch.cat(expected), atol=5e-4, rtol=0)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
