@@ -20,7 +20,7 @@ lint: .venv/test.stamp
 # Record the versions in .venv. Without its `+cpu` suffix, torch's pin fits the CUDA build too.
 constraints:
 	{ echo '# The tested versions. `make constraints` writes this file from .venv.'; \
-	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
+	  $(BIN)/python -m pip freeze --all --exclude pip --exclude-editable | sed 's/+.*//'; } > constraints.txt
 
 # The stamps are written last, so an interrupted set-up is done again.
 .venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/pip
