@@ -1,5 +1,6 @@
 """Run a step through an unmodified transformers model, over the paged cache."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,10 +22,10 @@ class PagedExecutor:
         self.model = model
         self.cache = cache
         self.device = input_device(model)
-        self._threads = threads
+        self.threads = threads
 
     def forward(self, plan: Plan) -> Tensor:
-        with computing(self._threads):
+        with computing(self.threads):
             logits = self.run(collate(plan.spans, self.cache.block_size, self.cache.padding_block))
         return callers_own(logits)
 
@@ -42,7 +43,7 @@ class PagedExecutor:
         return logits[0, :outputs]
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
-        with computing(self._threads):
+        with computing(self.threads):
             self.cache.copy_blocks(copies)
 
     def forget(self, key: int) -> None:
@@ -52,13 +53,15 @@ class PagedExecutor:
         return self.cache.read(blocks, length)
 
     def write_cache(self, blocks: list[int], tensors: dict[str, Tensor]) -> None:
-        with computing(self._threads):
+        with computing(self.threads):
             self.cache.write(blocks, tensors)
 
     def close(self) -> None:
         self.model = None
         self.cache.layers.clear()
-        torch.cuda.empty_cache()
+        if self.device.type == "cuda":
+            gc.collect()  # A module with a fused forward, or with accelerate's hook, refers to itself.
+            torch.cuda.empty_cache()
 
 
 @contextmanager

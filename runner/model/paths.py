@@ -39,6 +39,10 @@ class PagedPath:
     def is_native(self) -> bool:
         return not any(isinstance(kernel, ReferenceAttention) for kernel in self.kernels.values())
 
+    @property
+    def uses_triton(self) -> bool:
+        return "cuda" in self.kernels and self.is_native
+
     def executor(self, model: Any, blocks: int, threads: int) -> PagedExecutor:
         return PagedExecutor(model, KVCache(self.shapes, self.kernels, blocks, self.block_size), threads)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,6 +59,15 @@ class Probe:
         finally:
             executor.forget(0)
             executor.forget(1)
+
+    def crowd_fault(self, executor: Executor, sizes: list[int]) -> str | None:
+        """`fault`, then the last step again with its two spans repeated to each size. For a paged cache."""
+        fault = self.fault(executor)
+        for size in sizes:
+            picks = [row % 2 for row in range(size)]
+            run = partial(executor.forward, Plan([self._plans[-1].spans[pick] for pick in picks]))
+            fault = fault or _fault(run, self._expected[-2:][picks], self._tolerance)
+        return fault
 
 
 def tolerance_for(precision: Precision, native_cpu: bool) -> float:

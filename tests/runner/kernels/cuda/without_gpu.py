@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from types import SimpleNamespace
+from unittest.mock import patch
 
 
 def triton_process(*, interpret):
@@ -11,7 +12,7 @@ def triton_process(*, interpret):
 
 
 def _set_mode(interpret):
-    os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    os.environ.update(TRITON_INTERPRET=str(int(interpret)), OMP_NUM_THREADS="1")
 
 
 def compile_launches(capability, function, *arguments):
@@ -19,8 +20,6 @@ def compile_launches(capability, function, *arguments):
 
     Returns (name, bytes of shared memory) for each distinct binary that the launches need.
     """
-    from unittest.mock import patch
-
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
