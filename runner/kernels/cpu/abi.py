@@ -46,7 +46,9 @@ class Layer(Structure):
 class Activations(Structure):
     _fields_ = (
         *_fields(c_void_p, "hidden normed query key value attended gated cos sin"),
-        ("rotary_dim", c_int64),
+        *_fields(c_int64, "rotary_dim trim"),
+        ("wanted", c_void_p),
+        ("wanted_count", c_int64),
     )
 
 

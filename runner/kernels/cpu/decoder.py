@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -83,8 +84,13 @@ class NativeDecoder:
         self._widths = [max(column) for column in zip(*widths, strict=True)]
         self._workspace = torch.empty(0, dtype=torch.float32)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
-        """`hidden` and the result are [1, tokens, size]. `cos` and `sin` are [1, tokens, rotary_dim]."""
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, step: PagedStep, wanted: Tensor | None = None
+    ) -> Tensor:
+        """`hidden` and the result are [1, tokens, size]. `cos` and `sin` are [1, tokens, rotary_dim].
+
+        Given `wanted`, token numbers in ascending order, the result's other rows are left unfinished.
+        """
         _, tokens, size = hidden.shape
         rotary_dim = cos.shape[-1]
         angles_fit = cos.shape == sin.shape == (1, tokens, rotary_dim) and rotary_dim <= self._head_dim
@@ -97,6 +103,11 @@ class NativeDecoder:
         activations = abi.Activations(
             abi.address(hidden), *self._buffers(tokens), abi.address(cos), abi.address(sin), rotary_dim
         )
+        if wanted is not None and len(wanted) < tokens:
+            if any(a >= b for a, b in pairwise([-1, *wanted.tolist(), tokens])):
+                raise ValueError(f"the wanted tokens must ascend and lie below {tokens}")
+            activations.trim, activations.wanted_count = True, len(wanted)
+            activations.wanted = abi.address(wanted, torch.int64)
         batch = native_batch(step.batch, tokens)
         self._library.run_decoder(
             self._native, len(self._native), batch, activations, torch.get_num_threads()

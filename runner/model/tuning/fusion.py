@@ -44,9 +44,10 @@ class FusedLayers(nn.Module):
         *_: Any,
         position_embeddings: tuple[Tensor, Tensor],
         paged_step: PagedStep,
+        wanted_rows: Tensor | None = None,
         **__: Any,
     ) -> Tensor:
-        return self._decoder(hidden, *position_embeddings, paged_step)
+        return self._decoder(hidden, *position_embeddings, paged_step, wanted_rows)
 
 
 def fuse_layers(model: Any, library: Library, undo: ExitStack) -> bool:
@@ -64,7 +65,14 @@ def fuse_layers(model: Any, library: Library, undo: ExitStack) -> bool:
         return False
     undo.callback(setattr, owner, "layers", layers)
     owner.layers = nn.ModuleList([FusedLayers(layers, NativeDecoder(described))])
+    undo.enter_context(model.register_forward_pre_hook(_pass_wanted_rows, with_kwargs=True))
     return True
+
+
+def _pass_wanted_rows(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model keeps `logits_to_keep` to itself, but hands unknown arguments on to its layers."""
+    rows = kwargs.get("logits_to_keep")
+    return args, (kwargs | {"wanted_rows": rows} if isinstance(rows, Tensor) else kwargs)
 
 
 def _parts(layer: nn.Module) -> dict[str, Any]:

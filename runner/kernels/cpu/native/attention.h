@@ -33,12 +33,8 @@ struct Attention {
     }
 };
 
-#ifndef TASK_ROWS
-#define TASK_ROWS 48
-#endif
-#ifndef CHUNK_KEYS
-#define CHUNK_KEYS 128
-#endif
+constexpr int TASK_ROWS = 48;    // queries that share each read of a key
+constexpr int CHUNK_KEYS = 128;  // keys scored before their values are mixed in
 
 // Some neighbouring tokens of one sequence. Its rows are their query heads that share one key-value head.
 class AttentionTask {
@@ -122,11 +118,12 @@ private:
     void weigh(int64_t row, int64_t from, int64_t count) {
         Vec* scores = scores_ + row * score_vectors_;
         int64_t vectors = ceil_div(count, LANES), position = position_ + int(row) / int(group_);
-        if (a_.softcap)
-            for (int64_t v = 0; v < vectors; v++) scores[v] = hyperbolic_tangent(scores[v] / a_.softcap) * a_.softcap;
+        if (float cap = a_.softcap)
+            for (int64_t v = 0; v < vectors; v++) scores[v] = hyperbolic_tangent(scores[v] / cap) * cap;
         float* each = (float*)scores;
-        std::fill(each, each + std::clamp<int64_t>(first_seen(position) - from, 0, count), -INFINITY);
-        std::fill(each + std::clamp<int64_t>(position + 1 - from, 0, count), each + vectors * LANES, -INFINITY);
+        auto score_of = [&](int64_t key) { return each + std::clamp<int64_t>(key - from, 0, count); };
+        std::fill(each, score_of(first_seen(position)), -INFINITY);
+        std::fill(score_of(position + 1), each + vectors * LANES, -INFINITY);
 
         Vec peak = peaks_[row], total = {};
         for (int64_t v = 0; v < vectors; v++) peak = larger(peak, scores[v]);
@@ -152,9 +149,11 @@ private:
                 for (int64_t start = 0, b = 0; start < count; start += size, b++) {
                     const float* values = a_.page(blocks[b], kv_head_) + a_.half_page() + column * LANES;
                     bool more = from + start + chunk_ < end_;
-                    const float* ahead = more ? a_.page(blocks[b + blocks_ahead], kv_head_) + column * LANES : values;
+                    const float* ahead =
+                        more ? a_.page(blocks[b + blocks_ahead], kv_head_) + column * LANES : values;
                     const float* x = (float*)scores_ + first * stride + start;
-                    accumulate(sums, x, stride, std::min(size, count - start), [&](int64_t k, Vec* w) ALWAYS_INLINE {
+                    int64_t written = std::min(size, count - start);
+                    accumulate(sums, x, stride, written, [&](int64_t k, Vec* w) ALWAYS_INLINE {
                         UNROLLED for (int v = 0; v < 2; v++) {
                             if (v == 0 || LANES == 16) __builtin_prefetch(ahead + k * head_dim + v * LANES);
                             w[v] = load(values + k * head_dim + v * LANES);
@@ -177,25 +176,27 @@ private:
 struct TokenRun {
     int64_t sequence, first, count;
 };
+typedef std::vector<TokenRun> Runs;
 
 // Cut each sequence's tokens into runs that make one task for each key-value head.
-inline std::vector<TokenRun> token_runs(const Attention& attention, const Batch& batch) {
+inline Runs token_runs(const Attention& attention, const Batch& batch) {
     int64_t most = std::max<int64_t>(1, TASK_ROWS * attention.kv_heads / attention.heads);
-    std::vector<TokenRun> runs;
+    Runs runs;
     for (int64_t s = 0; s < batch.sequences; s++)
-        for (int64_t first = batch.query_starts[s], end = batch.query_starts[s + 1]; first < end; first += most)
-            runs.push_back({s, first, std::min(most, end - first)});
+        for (int64_t at = batch.query_starts[s], end = batch.query_starts[s + 1]; at < end; at += most)
+            runs.push_back({s, at, std::min(most, end - at)});
     return runs;
 }
 
 // `query` and `out` are [tokens, heads, head_dim]. The cache already holds this step's keys and values.
-inline void attend(Team& team, const Attention& attention, const Batch& batch, const std::vector<TokenRun>& runs,
+inline void attend(Team& team, const Attention& attention, const Batch& batch, const Runs& runs,
                    const float* query, float* out) {
     team.share(runs.size() * attention.kv_heads, [&](int64_t index) {
         auto [sequence, first, count] = runs[index % runs.size()];
         int64_t position = batch.context_lens[sequence] - (batch.query_starts[sequence + 1] - first);
         int64_t offset = first * attention.heads * attention.head_dim;
         const int32_t* blocks = batch.block_tables + sequence * batch.table_width;
-        AttentionTask(attention, blocks, index / runs.size(), position, count).run(query + offset, out + offset);
+        AttentionTask task(attention, blocks, index / runs.size(), position, count);
+        task.run(query + offset, out + offset);
     });
 }

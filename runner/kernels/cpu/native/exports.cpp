@@ -13,9 +13,9 @@ EXPORT void read_rows(const Matrix* matrix, const int64_t* rows, int64_t count, 
     for (int64_t i = 0; i < count; i++) read_row(*matrix, rows[i], out + i * matrix->inputs);
 }
 
-EXPORT void run_attention(const Attention* attention, const Batch* batch, const float* query, const float* key,
-                          const float* value, float* out, int64_t threads) {
-    std::vector<TokenRun> runs = token_runs(*attention, *batch);
+EXPORT void run_attention(const Attention* attention, const Batch* batch, const float* query,
+                          const float* key, const float* value, float* out, int64_t threads) {
+    Runs runs = token_runs(*attention, *batch);
     Team::run(threads, [&](Team& team) {
         team.share(batch->tokens, [&](int64_t token) {
             for (int64_t head = 0; head < attention->kv_heads; head++) {
@@ -27,10 +27,7 @@ EXPORT void run_attention(const Attention* attention, const Batch* batch, const 
     });
 }
 
-EXPORT void run_decoder(const Layer* layers, int64_t count, const Batch* batch, const Activations* activations,
-                        int64_t threads) {
-    std::vector<TokenRun> runs = token_runs(layers->attention, *batch);
-    Team::run(threads, [&](Team& team) {
-        for (int64_t i = 0; i < count; i++) decoder_layer(team, layers[i], *batch, runs, *activations);
-    });
+EXPORT void run_decoder(const Layer* layers, int64_t count, const Batch* batch,
+                        const Activations* activations, int64_t threads) {
+    decode(layers, count, *batch, *activations, threads);
 }

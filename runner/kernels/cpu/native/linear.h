@@ -6,19 +6,10 @@
 #include "tile.h"
 
 // A task multiplies a block of rows, which stays in the L2 cache, by a strip of two panels.
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS 48
-#endif
+constexpr int BLOCK_ROWS = 96;
 constexpr int STRIP = 2 * PANEL;
-#ifndef LOOKAHEAD
-#define LOOKAHEAD 2048
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
-#ifndef WIDEN_FROM
-#define WIDEN_FROM 3
-#endif
+constexpr int LOOKAHEAD = 2048;  // bytes of weights asked of memory before they are needed
+static_assert(BLOCK_ROWS % TILE_ROWS == 0);
 
 typedef Vec StripRow[STRIP / LANES];
 
@@ -28,13 +19,13 @@ void multiply_few(P left, P right, const float* x, int64_t depth, StripRow* out)
     Vec sums[ROWS][4] = {};
     auto part = [&](int64_t first, int64_t count, int64_t ahead) ALWAYS_INLINE {
         accumulate(sums, x + first, depth, count, [&](int64_t k, Vec* w) ALWAYS_INLINE {
-            __builtin_prefetch(left.data + (first + k + ahead) * P::STEP, 0, HINT);
-            __builtin_prefetch(right.data + (first + k + ahead) * P::STEP, 0, HINT);
+            __builtin_prefetch(left.data + (first + k + ahead) * P::STEP);
+            __builtin_prefetch(right.data + (first + k + ahead) * P::STEP);
             left.widen(first + k, w);
             right.widen(first + k, w + 2);
         });
     };
-    int64_t ahead = std::min<int64_t>(LOOKAHEAD / P::STEP, depth);
+    int64_t ahead = std::min<int64_t>(LOOKAHEAD / 2 / P::STEP, depth);
     part(0, depth - ahead, ahead);
     part(depth - ahead, ahead, ahead + depth);  // each panel's successor lies two panels on
     UNROLLED for (int r = 0; r < ROWS; r++)
@@ -47,7 +38,7 @@ __attribute__((noinline)) void multiply_tile(P panel, const float* x, int64_t de
                                              int64_t pace, Vec* widened, Vec* out) {
     Vec sums[ROWS][2] = {};
     accumulate(sums, x, depth, depth, [&](int64_t k, Vec* w) ALWAYS_INLINE {
-        __builtin_prefetch(ahead + k * pace, 0, HINT);
+        __builtin_prefetch(ahead + k * pace);
         panel.widen(k, w);
         if constexpr (KEEP) widened[2 * k] = w[0], widened[2 * k + 1] = w[1];
     });
@@ -55,20 +46,20 @@ __attribute__((noinline)) void multiply_tile(P panel, const float* x, int64_t de
         UNROLLED for (int v = 0; v < 2; v++) out[r * (STRIP / LANES) + v] = sums[r][v];
 }
 
-// The first tile widens the panel for the rest. Together they fetch the next panel at an even pace.
+// Where widening costs, the first tile does it for the rest. Together they fetch the next panel.
 template <class P>
 void multiply_many(P panel, const float* x, int64_t rows, int64_t depth, Vec* out) {
     int64_t tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(P::STEP, tiles);
     const char* ahead = panel.data + depth * (P::STEP - pace) + LOOKAHEAD;
-    bool reuse = tiles >= WIDEN_FROM && !std::is_same_v<P, Panel<FLOAT32>>;
+    bool reuse = tiles > 1 && !P::WIDENS_FREELY;
     Vec* widened = reuse ? scratch(2 * depth) : nullptr;
     Panel<FLOAT32> copy(Matrix{(const char*)widened, nullptr, nullptr, nullptr, PANEL, depth, FLOAT32}, 0);
     for_each_tile(rows, [&](int64_t first, auto height) {
         const float* from = x + first * depth;
         Vec* to = out + first * (STRIP / LANES);
         if (!reuse) multiply_tile<height, false>(panel, from, depth, ahead, pace, nullptr, to);
-        else if (first == 0) multiply_tile<height, true>(panel, from, depth, ahead, pace, widened, to);
-        else multiply_tile<height, false>(copy, from, depth, ahead, pace, nullptr, to);
+        else if (first > 0) multiply_tile<height, false>(copy, from, depth, ahead, pace, nullptr, to);
+        else multiply_tile<height, !P::WIDENS_FREELY>(panel, from, depth, ahead, pace, widened, to);
         ahead += depth * pace;
     });
 }
@@ -95,9 +86,9 @@ inline void multiply_strip(const Matrix& matrix, int64_t strip, const float* x, 
 inline void write_strip(const StripRow* result, int64_t rows, int64_t strip, float* out, int64_t columns,
                         bool add) {
     for (int64_t r = 0; r < rows; r++)
-        for (int64_t v = 0, column = strip * STRIP; v < STRIP / LANES && column < columns; v++, column += LANES) {
-            float* to = out + r * columns + column;
-            store_first(to, add ? result[r][v] + load_first(to, columns - column) : result[r][v], columns - column);
+        for (int64_t v = 0, left = columns - strip * STRIP; v < 4 && left > 0; v++, left -= LANES) {
+            float* to = out + (r + 1) * columns - left;
+            store_first(to, add ? result[r][v] + load_first(to, left) : result[r][v], left);
         }
 }
 
@@ -129,7 +120,8 @@ inline void linear(Team& team, const float* x, int64_t rows, std::initializer_li
         const Matrix& matrix = product->matrix;
         StripRow result[BLOCK_ROWS];
         multiply_strip(matrix, strip, x + first * matrix.inputs, count, result);
-        write_strip(result, count, strip, product->out + first * matrix.outputs, matrix.outputs, product->add);
+        float* out = product->out + first * matrix.outputs;
+        write_strip(result, count, strip, out, matrix.outputs, product->add);
     });
 }
 

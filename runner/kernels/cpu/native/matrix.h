@@ -24,6 +24,9 @@ struct Panel {
                                 : FORMAT == INT8  ? PANEL
                                 : FORMAT == NF4   ? PANEL / 2
                                                   : 2 * PANEL;
+    // With AVX2, bfloat16's shift and mask run on units that the products leave idle.
+    static constexpr bool WIDENS_FREELY = FORMAT == FLOAT32 || (FORMAT == BFLOAT16 && LANES == 8);
+
     const char* data;
     const float *scales, *levels;
 

@@ -76,7 +76,8 @@ inline float largest_of(Vec v) {
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return X86(fmadd_ps)(a, b, c); }
 
 inline Ints widen_int8(const char* from) {
-    return (Ints)X86(cvtepi8_epi32)(LANES == 16 ? load<__m128i>(from) : _mm_loadl_epi64((const __m128i*)from));
+    __m128i bytes = LANES == 16 ? load<__m128i>(from) : _mm_loadl_epi64((const __m128i*)from);
+    return (Ints)X86(cvtepi8_epi32)(bytes);
 }
 
 inline Vec widen_float16(const char* from) {

@@ -80,6 +80,20 @@ def test_fused_layers_match_torch(library, rotary_dim):
         torch.testing.assert_close(actual[0], hidden, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("wanted", [[], [0, 1, 19, 21, 22]], ids=str)
+def test_skipping_unwanted_tokens_changes_neither_the_wanted_nor_the_cache(library, wanted):
+    torch.manual_seed(0)
+    decoder = NativeDecoder([random_layer(library, index)[0] for index in range(2)])
+    inputs = torch.randn(1, 23, SIZE), *torch.rand(2, 1, 23, HEAD_DIM)
+    whole, trimmed = (new_step(NativeAttention(library), [20, 3]) for _ in range(2))
+    expected = decoder(*inputs, whole)[0]
+    actual = decoder(*inputs, trimmed, torch.tensor(wanted, dtype=torch.int64))[0]
+    assert actual[wanted].equal(expected[wanted])
+    assert not actual.equal(expected)
+    assert trimmed.caches[1].keys.equal(whole.caches[1].keys)
+    assert trimmed.caches[1].values.equal(whole.caches[1].values)
+
+
 def test_parts_that_do_not_fit_together_are_refused(library):
     layer, _ = random_layer(library, 0)
     with pytest.raises(ValueError, match="do not fit together"):
