@@ -1,5 +1,8 @@
 // The chat box. The conversation lives in this tab only.
 
+// The API's default temperature of 1 makes small models ramble.
+const SETTINGS = { temperature: 0.3, max_tokens: 1024, stream: true, stream_options: { include_usage: true } };
+
 let conversation = [];
 let running = null; // the AbortController of the reply in progress
 
@@ -23,10 +26,11 @@ function setRunning(controller) {
 }
 
 async function streamReply(messages, paragraph) {
-  const body = JSON.stringify({ messages, max_tokens: 1024, stream: true, stream_options: { include_usage: true } });
+  const body = JSON.stringify({ messages, ...SETTINGS });
   const sent = performance.now();
   let first, tokens;
-  for await (const chunk of events(await call("v1/chat/completions", { method: "POST", body, signal: running.signal }))) {
+  const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
+  for await (const chunk of events(response)) {
     if (chunk.error) throw new Error(chunk.error.message);
     const text = chunk.choices[0]?.delta.content;
     if (text) {
