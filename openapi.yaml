@@ -49,7 +49,13 @@ paths:
                 title: Response Genllm
             text/event-stream:
               schema:
-                type: string
+                properties:
+                  data:
+                    type: string
+                    description: A JSON object, or [DONE] at the end.
+                type: object
+                required:
+                - data
               example: 'data: {"chunk":"Hi"}
 
 
@@ -131,7 +137,13 @@ paths:
                 $ref: '#/components/schemas/ChatCompletion'
             text/event-stream:
               schema:
-                type: string
+                properties:
+                  data:
+                    type: string
+                    description: A JSON object, or [DONE] at the end.
+                type: object
+                required:
+                - data
               example: 'data: {"id":"…","choices":[…]}
 
 
@@ -214,7 +226,13 @@ paths:
                 $ref: '#/components/schemas/TextCompletion'
             text/event-stream:
               schema:
-                type: string
+                properties:
+                  data:
+                    type: string
+                    description: A JSON object, or [DONE] at the end.
+                type: object
+                required:
+                - data
               example: 'data: {"id":"…","choices":[…]}
 
 

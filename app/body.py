@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ MULTIPART = "multipart/form-data"
 URL_ENCODED = "application/x-www-form-urlencoded"
 _PARSED_INLINE = 64 * 1024  # bytes; below this a thread costs more than the parsing
 _MAX_FORM_FIELDS = 100
+_FORM_START = re.compile(rb"(\xef\xbb\xbf)?[\s&]*+[\w.%+-]++=")
 _CHARSETS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "iso8859-1", "cp1252", "ascii")
 
 
@@ -35,7 +37,7 @@ class Body:
     @property
     def is_form(self) -> bool:
         if self._media_type == URL_ENCODED:  # `curl -d` labels JSON so too
-            return not self.data.lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff").startswith((b"{", b"["))
+            return _FORM_START.match(self.data) is not None
         return self._media_type == MULTIPART
 
     async def as_json(self, model: type[Model]) -> Model:

@@ -9,6 +9,11 @@ from app import sse
 from app.body import MULTIPART, URL_ENCODED
 
 _REFERENCE = "#/components/schemas/{model}"
+_EVENT = {
+    "type": "object",
+    "required": ["data"],
+    "properties": {"data": {"type": "string", "description": "A JSON object, or [DONE] at the end."}},
+}
 
 
 def request_body(
@@ -24,7 +29,7 @@ def request_body(
 
 def streamed(description: str, example: str) -> dict[int | str, dict[str, Any]]:
     """The 200 reply of a route that can also stream."""
-    content = {sse.MEDIA_TYPE: {"schema": {"type": "string"}, "example": example}}
+    content = {sse.MEDIA_TYPE: {"schema": _EVENT, "example": example}}
     return {200: {"description": description, "content": content}}
 
 

@@ -156,14 +156,16 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
 
 def load_settings(**flags: Any) -> Settings:
     """Read flags, then variables, then `./.env`; the first to give a setting wins."""
+    given = {name: value for name, value in flags.items() if value is not None}
     try:
-        # Exported, so that HF_TOKEN and CUDA_VISIBLE_DEVICES in the file reach their libraries.
         for name, value in read_env_file(Path(".env")).items():
-            name = name.upper() if name.lower() in Settings.model_fields else name
-            if not os.environ.get(name):
-                os.environ[name] = value
+            if name.lower() in Settings.model_fields:
+                if not os.environ.get(name.upper()):
+                    given.setdefault(name.lower(), value)
+            elif not os.environ.get(name):
+                os.environ[name] = value  # so that HF_TOKEN and the like reach their libraries
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number GPUs as nvidia-smi does
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
+        return Settings(**given)
     except ValidationError as error:
         raise SettingsError("\n".join(map(_describe, error.errors()))) from None
     except (OSError, ValueError) as error:

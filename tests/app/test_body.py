@@ -44,6 +44,7 @@ def test_json_sent_by_curl_d_is_not_taken_for_a_form(server):
         (b'{"temperature": NaN}', None, "not valid JSON"),
         (b'{"seed": ' + b"9" * 100_000 + b"}", None, "not valid JSON"),
         (b"", None, "not valid JSON"),
+        (b"// a note\n{}", "application/x-www-form-urlencoded", "not valid JSON"),
         (b"[]", None, "JSON object"),
         (b"{}", "application/json; charset=rot13", "charset"),
         (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", None, "MAX_JSON_DEPTH"),
