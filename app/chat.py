@@ -73,7 +73,8 @@ def _ask(target: Target, body: Body) -> str:
 
     def show(event: Event) -> None:
         pieces.append(event.text)
-        typer.secho(terminal.printable(event.reasoning), nl=False, err=True, dim=True)
+        if event.reasoning:
+            typer.secho(terminal.printable(event.reasoning), nl=False, err=True, dim=True)
         typer.echo(terminal.printable(event.text), nl=False)
 
     async def send() -> Record:

@@ -28,7 +28,9 @@ FAST_ENOUGH = 0.9  # of the promised speed
 KEPT_SHARE = 0.99  # of admitted streams
 TIMEOUT_SECONDS = 30
 SETTLING_SHARE = 0.2  # of a run, left out of its throughput while the worker fills
-SATURATING_CLIENTS = 24
+SATURATING_CLIENTS = 32
+OVERLOAD = 3
+DRAIN_ALLOWANCE = 1.25  # The saturating run ends half empty, so it understates what the worker can take.
 NO_LIMIT = 512
 
 
@@ -115,7 +117,7 @@ async def saturate(url: str, workload: Workload) -> tuple[float, float]:
 def best_fixed(offer: Offer, url: str, seconds: float, guess: int) -> tuple[int, float]:
     """The capacity with the most throughput among those that keep the promise, and that throughput."""
     kept, low, high, capacity = {0: 0.0}, 0, None, guess
-    while capacity > low:
+    while capacity > low * 1.08:  # A finer search would only measure noise.
         result = asyncio.run(offer.run(url, seconds, capacity))
         say(f"CAPACITY={capacity}: {result}")
         if result.fast_share >= KEPT_SHARE and not result.failures:
@@ -133,7 +135,7 @@ def main() -> int:
     parser.add_argument("--prompt-tokens", default="16:512", metavar="LOW:HIGH")
     parser.add_argument("--max-tokens", default="48:144", metavar="LOW:HIGH")
     parser.add_argument("--seconds", type=float, default=75.0, help="of the run with the promise")
-    parser.add_argument("--trial-seconds", type=float, default=25.0, help="of each fixed capacity's run")
+    parser.add_argument("--trial-seconds", type=float, default=20.0, help="of each fixed capacity's run")
     args = parser.parse_args()
     promise = args.min_tokens_per_second
     workload = Workload(
@@ -144,7 +146,7 @@ def main() -> int:
     settings = {"CAPACITY": NO_LIMIT, "SPECULATION": "off"}
     with worker(args.model, MIN_TOKENS_PER_SECOND="", **settings) as plain:
         requests, tokens = asyncio.run(saturate(plain.url, workload))
-        offer = Offer(workload, promise, 3 * requests)
+        offer = Offer(workload, promise, OVERLOAD * DRAIN_ALLOWANCE * requests)
         say(f"Saturated: {requests:.2f} requests/s, {tokens:.1f} tokens/s. Offering {offer.rate:.2f}/s.")
         with worker(args.model, MIN_TOKENS_PER_SECOND=promise, **settings) as promising:
             result = asyncio.run(offer.run(promising.url, args.seconds))
@@ -152,8 +154,10 @@ def main() -> int:
         capacity, fixed = best_fixed(offer, plain.url, args.trial_seconds, max(1, round(result.in_flight)))
     refusal_ms = percentile(result.refusal_ms, 0.5)
     ratio = result.tokens_per_second / fixed if fixed else math.nan
+    offered = offer.rate * sum(workload.max_tokens) / 2 / max(result.tokens_per_second, fixed)
     return conclude(
         [
+            Check("Tokens asked for against served", f"{offered:.1f}×", f"{OVERLOAD}×", offered >= OVERLOAD),
             Check(
                 f"Admitted streams at {FAST_ENOUGH:.0%} of {promise:g} tokens/s or more",
                 f"{result.fast_share:.1%} of {result.admitted}",
