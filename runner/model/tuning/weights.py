@@ -23,7 +23,12 @@ def linear_weights(module: Any) -> Weights | None:
         return Weights(module.weight.data, module.bias)
     if type(module) is Conv1D:
         return Weights(module.weight.data.T, module.bias)
-    if bitsandbytes := sys.modules.get("bitsandbytes"):
+    return _quantised_weights(module)
+
+
+def _quantised_weights(module: Any) -> Weights | None:
+    bitsandbytes = sys.modules.get("bitsandbytes")
+    if bitsandbytes and isinstance(module, nn.Linear) and module.weight.is_cpu:
         if type(module) is bitsandbytes.nn.Linear8bitLt:
             return _int8_weights(module)
         if type(module) is bitsandbytes.nn.Linear4bit:
@@ -39,14 +44,14 @@ def dequantised(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as restore:
         for module in model.modules():
-            if (weights := linear_weights(module)) and weights.scales is not None:
+            if _quantised_weights(module):
                 restore.callback(setattr, module, "forward", module.forward)
                 module.forward = partial(_multiply_dense, module)
         yield
 
 
 def _multiply_dense(module: nn.Module, x: Tensor) -> Tensor:
-    weights = linear_weights(module)
+    weights = _quantised_weights(module)
     assert weights is not None
     bias = None if weights.bias is None else weights.bias.float()
     return nn.functional.linear(x.float(), weights.dense(), bias).to(x.dtype)
