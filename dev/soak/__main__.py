@@ -14,13 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 
-from dev.results import conclude, say
-from dev.servers import worker
-from dev.soak.audit import check_accounts, check_holdings, read_metrics, settled_holdings
+from dev.results import Check, conclude, say
+from dev.servers import Server, worker
+from dev.soak.audit import Holdings, check_accounts, check_holdings, read_metrics, settled_holdings
 from dev.soak.traffic import ADMIN_TOKEN, CAPACITY, CONTEXT, next_ask, slow_to_prepare
 from dev.soak.visits import Visit, hang_up, see_through
 
@@ -59,6 +60,21 @@ async def fill_thread_pools(url: str, visits: list[Visit], rng: random.Random) -
             await asyncio.gather(*(see_through(session, url, visit) for visit in burst))
 
 
+def soak(
+    server: Server, visits: list[Visit], rng: random.Random, count: float, seconds: float
+) -> list[Holdings]:
+    """What the worker holds after each round. Ctrl-C or a failed worker ends it early."""
+    start, history = time.monotonic(), list[Holdings]()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(fill_thread_pools(server.url, visits, rng))
+        while len(history) < ROUNDS and read_metrics(server)["ready"]:
+            asyncio.run(one_round(server.url, visits, rng, count, seconds))
+            history.append(settled_holdings(server))
+            faults = sum(bool(visit.fault) for visit in visits)
+            say(f"{time.monotonic() - start:5.0f} s, {len(visits):,} sent, {faults} wrong: {history[-1]}")
+    return history
+
+
 def save_tiny_model(folder: Path) -> str:
     program = "import sys, tests.tiny; tests.tiny.save_tiny_model(sys.argv[1])"
     subprocess.run([sys.executable, "-c", program, folder], check=True)
@@ -78,7 +94,6 @@ def main() -> int:
     args = parser.parse_args()
     count = math.inf if args.minutes else args.requests / ROUNDS
     seconds = 60 * args.minutes / ROUNDS if args.minutes else math.inf
-    rng, history = random.Random(args.seed), []
     visits: list[Visit] = []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -93,17 +108,11 @@ def main() -> int:
             THREADS="" if args.model else 1,  # A tiny model's steps are too short to share out.
         ) as server,
     ):
-        start = time.monotonic()
-        asyncio.run(fill_thread_pools(server.url, visits, rng))
-        for _ in range(ROUNDS):
-            asyncio.run(one_round(server.url, visits, rng, count, seconds))
+        history = soak(server, visits, random.Random(args.seed), count, seconds)
+        complete = Check("Rounds completed", str(len(history)), str(ROUNDS), len(history) == ROUNDS)
+        if not complete.passed:
             history.append(settled_holdings(server))
-            faults = sum(bool(visit.fault) for visit in visits)
-            say(f"{time.monotonic() - start:5.0f} s, {len(visits):,} sent, {faults} wrong: {history[-1]}")
-            if not read_metrics(server)["ready"]:
-                say("The worker has failed, so the soak stops here.")
-                break
-        return conclude([*check_accounts(server, visits), *check_holdings(history)])
+        return conclude([complete, *check_accounts(server, visits), *check_holdings(history)])
 
 
 if __name__ == "__main__":

@@ -121,14 +121,12 @@ def _slot_action(rng: random.Random) -> Ask:
 
 
 def _other_route(rng: random.Random) -> Ask:
+    """Not /hardware: it runs in Starlette's pool, whose idle threads come and go and would blur the count."""
     return rng.choice(
         [
             Ask("/tokenize", _json({"prompt": words(rng, 20)})),
             Ask("/detokenize", _json({"tokens": rng.choices(range(250), k=20)})),
-            *(
-                Ask(path, b"", method="GET")
-                for path in ("/slots", "/v1/models", "/version", "/hardware/info")
-            ),
+            *(Ask(path, b"", method="GET") for path in ("/slots", "/v1/models", "/version")),
             Ask("/nowhere", b"", statuses=(404,), method="GET"),
         ]
     )
