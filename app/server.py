@@ -66,8 +66,8 @@ def serve(settings: Settings) -> NoReturn:
 
     worker = app.state.worker
     status = 1 if worker.load_failed else 0
-    if worker.llm is None and not worker.load_failed:
-        # The interpreter cannot be torn down safely while another thread is inside torch's loader.
+    if worker.llm is None or worker.failure:
+        # The interpreter cannot be torn down safely while another thread is loading, or stuck in a step.
         logging.shutdown()
         os._exit(status)
     sys.exit(status)

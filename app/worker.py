@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -118,6 +119,7 @@ class Worker:
 
         def load() -> None:
             llm = _load_model(self.settings)
+            gc.freeze()  # or each full collection would pause every stream to walk torch's objects
             with contextlib.suppress(RuntimeError):  # the loop has closed: the server stopped first
                 loop.call_soon_threadsafe(finish, llm)
 

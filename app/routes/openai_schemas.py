@@ -23,8 +23,12 @@ def _prompt_list(value: Any) -> list[TextOrIds]:
 
 
 class StreamOptions(BaseModel):
-    include_usage: bool | None = Field(False, description="End with a chunk that has usage and no choices.")
-    continuous_usage_stats: bool | None = Field(False, description="Put the usage so far in every chunk.")
+    include_usage: bool | None = Field(
+        default=False, description="End with a chunk that has usage and no choices."
+    )
+    continuous_usage_stats: bool | None = Field(
+        default=False, description="Put the usage so far in every chunk."
+    )
 
 
 class OpenAIFields(GenerationFields):

@@ -28,7 +28,7 @@ _SHOWN_PARAMS = (
 
 class NextToken(BaseModel):
     has_next_token: bool
-    n_remain: int = Field(-1, description="-1: no limit.")
+    n_remain: int = Field(default=-1, description="-1: no limit.")
     n_decoded: int = 0
 
 

@@ -3,7 +3,9 @@
 import threading
 
 import pytest
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.connection import Connection
 from tests.app.server import CHAT, ENDLESS, HELLO, LETTERS, events, metric, post_unread, serving
 from tests.e2e.worker import wait_until
 
@@ -35,7 +37,9 @@ def test_slow_tokenising_blocks_nobody_and_a_hang_up_frees_its_place(server, mon
     go_on.set()
 
 
-def test_client_that_stops_reading_is_cut_off(long_model):
+@pytest.mark.parametrize("protocol", [Connection, HttpToolsProtocol], ids=["serve", "plain uvicorn"])
+def test_client_that_stops_reading_is_cut_off(long_model, monkeypatch, protocol):
+    monkeypatch.setattr("app.server.Connection", protocol)
     body = ENDLESS | {"stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}
     with serving(long_model, send_timeout_seconds=0.5) as server, post_unread(server, CHAT, body) as client:
         wait_until(

@@ -1,4 +1,4 @@
-"""Schemathesis seldom gets a body past validation. These are valid but for one value, so they reach the model."""
+"""Schemathesis seldom gets a body as far as the model. These bodies are valid but for one value."""
 
 import copy
 
