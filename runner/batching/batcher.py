@@ -1,17 +1,15 @@
 """The engine's step: schedule, run, sample, record."""
 
-import logging
 import time
 from collections import Counter
-from traceback import format_tb
 from typing import Any
 
 from torch import Tensor
 
 from runner.batching.drawing import Turn, draw_tokens
 from runner.batching.evaluation import Evaluation
+from runner.batching.faults import forward_in_parts, request_failure
 from runner.batching.job import Generation, Job
-from runner.batching.retry import forward_in_parts, is_fatal
 from runner.engine.cost import StepCost, Work
 from runner.engine.plan import Span
 from runner.engine.scheduler import Scheduler
@@ -20,8 +18,6 @@ from runner.model.interface import Executor
 from runner.replies import TokenLogprob
 from runner.sampling.sampler import score
 from runner.status import EngineStats
-
-logger = logging.getLogger(__name__)
 
 
 class Batcher:
@@ -117,8 +113,8 @@ class Batcher:
             if isinstance(task, Generation):
                 try:
                     self._read_prompt(task.job, span, logits, end, began)
-                except GenerationError as error:
-                    self.drop(task.job, error)
+                except Exception as error:
+                    self.drop(task.job, request_failure(error))
                     continue
                 if complete:
                     row = end - 1 - len(span.guesses)
@@ -164,8 +160,6 @@ class Batcher:
 
     def _deliver(self, turn: Turn) -> None:
         job = turn.choice.job
-        if turn.error is not None and is_fatal(turn.error):
-            raise turn.error
         self.counts["completion_tokens"] += len(turn.tokens)
         if job not in self.in_hand:
             return
@@ -176,7 +170,7 @@ class Batcher:
             job.streamer.send(chunk)
         job.sent += len(turn.chunks)
         if turn.error is not None:
-            self.drop(job, _sampling_failure(turn.error))
+            self.drop(job, request_failure(turn.error))
         elif not job.open_choices:
             job.streamer.end()
         elif job.max_unread is not None and job.sent - job.read > job.max_unread:
@@ -199,14 +193,3 @@ class Batcher:
             self._scheduler.park(sequence)
         else:
             self._scheduler.remove(sequence)
-
-
-def _sampling_failure(error: Exception) -> GenerationError:
-    if isinstance(error, GenerationError):
-        logger.error("A request failed: %s", error)
-        return error
-    # Only the kind and the place: a grammar's or decoder's own message may quote the user's text.
-    logger.error(
-        "A request failed with %s\n%s", type(error).__name__, "".join(format_tb(error.__traceback__))
-    )
-    return GenerationError(f"choosing or decoding a token failed ({type(error).__name__})")

@@ -1,6 +1,6 @@
 """Checks, tokenises and compiles a request, on the caller's thread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from runner.errors import InvalidRequestError
@@ -45,7 +45,7 @@ class Preparer:
 
     def extend(self, tokens: list[int], prompt: Prompt | None) -> EncodedPrompt:
         """`tokens` followed by text or ids. Messages are a whole conversation, and stand alone."""
-        if prompt is None:
+        if prompt is None or (tokens and isinstance(prompt, Sequence) and not prompt):
             if not tokens:
                 raise InvalidRequestError("the context is empty; give it text or token ids first", "prompt")
             return EncodedPrompt(list(tokens), continues=True, reply_format=ReplyFormat(), grammar=None)

@@ -20,7 +20,7 @@ def sample(logits: Tensor, states: Sequence[SamplingState]) -> list[Draw | Excep
     """
     logits = logits.detach()
     if states and not logits.is_cpu:
-        return device.draw_rows(logits, states)
+        return _sample_on_device(logits, states)
     with np.errstate(all="ignore"):
         return [_sample_row(row, state) for row, state in zip(logits, states, strict=True)]
 
@@ -29,6 +29,16 @@ def score(logits: Tensor, targets: Sequence[int], top: int) -> list[TokenLogprob
     """Each target's log-probability under its row, with the `top` likeliest tokens."""
     table = logprob_table(logits, torch.tensor(targets, dtype=torch.long, device=logits.device), top)
     return [read_logprob(row, target, top) for row, target in zip(table.tolist(), targets, strict=True)]
+
+
+def _sample_on_device(logits: Tensor, states: Sequence[SamplingState]) -> list[Draw | Exception]:
+    """All rows together; if that fails, as for want of memory, one at a time."""
+    try:
+        return device.draw_rows(logits, states)
+    except Exception as error:
+        if len(states) == 1:
+            return [error]
+    return [_sample_on_device(row[None], [state])[0] for row, state in zip(logits, states, strict=True)]
 
 
 def _sample_row(row: Tensor, state: SamplingState) -> Draw | Exception:

@@ -60,6 +60,8 @@ class Context:
                 raise InvalidRequestError(
                     "eval takes text or token ids; give messages to generate", "content"
                 )
+            if len(added.token_ids) == len(self._snapshot.tokens):
+                return
             before, drawn, state = self._snapshot, self._drawn, self._state
             try:
                 logits = self._cached.logits(added.token_ids)

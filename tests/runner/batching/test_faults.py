@@ -90,6 +90,16 @@ def test_nan_logits_fail_their_row_alone(tiny_llm, monkeypatch, only_the_victim_
     only_the_victim_fails("NaN", **settings)
 
 
+def test_running_out_of_memory_while_scoring_a_prompt_fails_that_request_alone(
+    monkeypatch, only_the_victim_fails
+):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("runner.batching.batcher.score", no_memory)
+    only_the_victim_fails("OutOfMemoryError", prompt_logprobs=1)
+
+
 def test_a_fault_in_one_sampler_fails_that_request_alone(monkeypatch, only_the_victim_fails, caplog):
     advance = SamplingState.advance
 

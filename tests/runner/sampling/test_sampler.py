@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from runner import GenerationError
+from runner.sampling import device, sampler
 from runner.sampling.sampler import sample, score
 from tests.sampling import END, EVERY_KIND, PATHS, new_state, random_logits, run, tokens_of
 
@@ -125,3 +126,18 @@ def test_scores_are_finite_or_an_error():
     assert (scored.logprob, scored.top) == (-9999, ((0, 0), (1, -9999)))
     with pytest.raises(GenerationError, match="NaN"):
         score(torch.tensor([[0.0, math.nan]]), [0], 0)
+
+
+def test_a_batch_that_the_device_cannot_sample_is_sampled_row_by_row(monkeypatch):
+    states, draw_rows = every_kind(), device.draw_rows
+
+    def short_of_memory(logits, group):
+        if states[1] in group:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return draw_rows(logits, group)
+
+    expected = draw_rows(STEPS[0], states)
+    monkeypatch.setattr(device, "draw_rows", short_of_memory)
+    draws = sampler._sample_on_device(STEPS[0], states)
+    assert isinstance(draws.pop(1), torch.OutOfMemoryError)
+    assert tokens_of(draws) == tokens_of([expected[0], *expected[2:]])

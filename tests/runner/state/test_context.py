@@ -81,7 +81,8 @@ def test_misuse_is_named_and_changes_nothing(tiny_llm):
     context = tiny_llm.context()
     with pytest.raises(InvalidRequestError, match="empty"):
         context.sample()
-    context.eval("abc")
+    for text in ("abc", "", []):
+        context.eval(text)
     for misuse, message in [
         (lambda: context.eval([9999]), "9999"),
         (lambda: context.eval(tiny_prompt(2046)), "2,049 tokens exceed"),

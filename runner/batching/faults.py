@@ -1,6 +1,7 @@
-"""Runs a step, and narrows a failure down to the sequence that causes it."""
+"""Narrows a failure down to the request that causes it, unless the device itself is lost."""
 
 import logging
+from traceback import format_tb
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def forward_in_parts(executor: Executor, spans: list[Span]) -> list[Part]:
         with torch.inference_mode():
             return [(spans, executor.forward(Plan(spans)))]
     except Exception as error:
-        if is_fatal(error):
+        if _is_fatal(error):
             raise
         out_of_memory = _is_out_of_memory(error)
         if len(spans) == 1 and spans[0].width == 1:
@@ -41,7 +42,20 @@ def forward_in_parts(executor: Executor, spans: list[Span]) -> list[Part]:
     return forward_in_parts(executor, spans[:half]) + forward_in_parts(executor, spans[half:])
 
 
-def is_fatal(error: Exception) -> bool:
+def request_failure(error: Exception) -> GenerationError:
+    """What to tell the client whose sampling or decoding raised `error`."""
+    if _is_fatal(error):
+        raise error
+    if isinstance(error, GenerationError):
+        logger.error("A request failed: %s", error)
+        return error
+    # Only the kind and the place: a grammar's or decoder's own message may quote the user's text.
+    kind = type(error).__name__
+    logger.error("A request failed with %s\n%s", kind, "".join(format_tb(error.__traceback__)))
+    return GenerationError(f"choosing or decoding a token failed ({kind})")
+
+
+def _is_fatal(error: Exception) -> bool:
     """Whether the device is lost: after such an error CUDA refuses every later call in the process."""
     from_device = isinstance(error, torch.AcceleratorError) or _mentions(error, _DEVICE_FAULTS)
     return from_device and not _is_out_of_memory(error)
