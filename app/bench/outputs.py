@@ -24,7 +24,7 @@ class Outputs:
     def check(self, inputs: Sequence[Path]) -> None:
         """Fail before the run, not after it."""
         if (self.html or self.plot_dir) and not find_spec("matplotlib"):
-            raise BenchError("--html and --plot-dir need matplotlib: pip install 'llm-runner[plot]'")
+            raise BenchError("--html and --plot-dir need matplotlib: pip install matplotlib")
         taken = {path.resolve() for path in inputs}
         for path in filter(None, (self.export, self.csv, self.html, self.plot_dir)):
             if path.resolve() in taken:
