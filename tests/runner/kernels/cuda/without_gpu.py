@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from multiprocessing import get_context
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,6 +14,21 @@ def triton_process(*, interpret):
 
 def _set_mode(interpret):
     os.environ.update(TRITON_INTERPRET=str(int(interpret)), OMP_NUM_THREADS="1")
+    if interpret and version("triton").startswith("3.6."):
+        _mend_loop_bounds()
+
+
+def _mend_loop_bounds():
+    """Triton 3.6's interpreter reads a loop's bound in a way that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = mended
 
 
 def compile_launches(capability, function, *arguments):
