@@ -24,9 +24,17 @@ class Oracle:
             ids = torch.tensor([prompt], device=self.model.device)
             padding = list(range(token_limit, self.model.config.vocab_size)) if token_limit else None
             output = self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, suppress_tokens=padding
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                suppress_tokens=padding,
+                return_dict_in_generate=True,
+                output_scores=True,
             )
-            self._replies[key] = tuple(output[0, len(prompt) :].tolist())
+            best, second = torch.cat(output.scores).topk(2).values.T
+            # Rounding decides a tie: there `generate()` disagrees even with the model's own plain forward.
+            assert (best - second > 5e-6 * best.abs()).all(), "this prompt leads to a tie; use another"
+            self._replies[key] = tuple(output.sequences[0, len(prompt) :].tolist())
         return self._replies[key]
 
     @torch.no_grad()

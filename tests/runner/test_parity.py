@@ -79,7 +79,7 @@ def case(request, tmp_path_factory):
     lengths = [80, 32, 1, 3, *(rng.randint(2, 60) for _ in range(28))]
     counts = [24] * 4 + [rng.randint(2, 6 if is_real else 12) for _ in range(28)]
     with LLMPipeline(model, **options, max_num_batched_tokens=48) as llm:
-        text = llm.tokenize(PROSE)
+        text = llm.tokenize(PROSE)[1:]
         prompts = [text[i : i + n] if is_real else tiny_prompt(n, i) for i, n in enumerate(lengths)]
         assert llm.info.paged == (request.param[0] not in FALLBACK_FAMILIES)
         yield Case(
