@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.cpu import abi
-from runner.kernels.cpu.memory import reserve
+from runner.kernels.cpu.memory import reserve_staggered
 from runner.kernels.paged import AttentionBatch, LayerCache
 
 _SLACK_BYTES = 256  # The kernel reads up to two vectors past the end of a row.
@@ -29,7 +29,7 @@ class NativeAttention:
             raise ValueError(f"native attention serves float32 on the CPU, not {dtype} on {device}")
         blocks, kv_heads, block_size, head_dim = shape
         size = blocks * kv_heads * 2 * block_size * head_dim * dtype.itemsize
-        pages = reserve(size + _SLACK_BYTES)[:size].view(dtype).view(blocks, kv_heads, 2, -1)
+        pages = reserve_staggered(size + _SLACK_BYTES)[:size].view(dtype).view(blocks, kv_heads, 2, -1)
         keys = pages[:, :, 0].unflatten(-1, (head_dim, block_size)).mT
         return NativeCache(keys, pages[:, :, 1].unflatten(-1, (block_size, head_dim)))
 

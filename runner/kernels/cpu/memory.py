@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 _HUGE_PAGE = 2**21
 _CACHE_LINE = 64
 _ARENA_BYTES = 64 * 2**20
+_STAGGER = itertools.count(0, 317 * 4096)  # a huge page over the golden ratio, which spreads evenly
 
 
 def reserve(size: int) -> Tensor:
@@ -21,6 +23,15 @@ def reserve(size: int) -> Tensor:
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
     return whole[start : start + size]
+
+
+def reserve_staggered(size: int) -> Tensor:
+    """`reserve`, starting at a different place in a huge page each time.
+
+    The layers' caches fill in step. Aligned, all would touch a new huge page in one step, and stall it.
+    """
+    skip = next(_STAGGER) % _HUGE_PAGE
+    return reserve(skip + size)[skip:]
 
 
 class Arena:
