@@ -134,8 +134,7 @@ def main() -> int:
     parser.add_argument("--min-tokens-per-second", type=float, default=15.0)
     parser.add_argument("--prompt-tokens", default="16:512", metavar="LOW:HIGH")
     parser.add_argument("--max-tokens", default="48:144", metavar="LOW:HIGH")
-    parser.add_argument("--seconds", type=float, default=75.0, help="of the run with the promise")
-    parser.add_argument("--trial-seconds", type=float, default=20.0, help="of each fixed capacity's run")
+    parser.add_argument("--seconds", type=float, default=75.0, help="of each gate's run")
     args = parser.parse_args()
     promise = args.min_tokens_per_second
     workload = Workload(
@@ -151,7 +150,7 @@ def main() -> int:
         with worker(args.model, MIN_TOKENS_PER_SECOND=promise, **settings) as promising:
             result = asyncio.run(offer.run(promising.url, args.seconds))
         say(f"MIN_TOKENS_PER_SECOND={promise:g}: {result}")
-        capacity, fixed = best_fixed(offer, plain.url, args.trial_seconds, max(1, round(result.in_flight)))
+        capacity, fixed = best_fixed(offer, plain.url, args.seconds, max(1, round(result.in_flight)))
     refusal_ms = percentile(result.refusal_ms, 0.5)
     ratio = result.tokens_per_second / fixed if fixed else math.nan
     offered = offer.rate * sum(workload.max_tokens) / 2 / max(result.tokens_per_second, fixed)

@@ -12,16 +12,17 @@ from torch import Tensor
 _HUGE_PAGE = 2**21
 _CACHE_LINE = 64
 _ARENA_BYTES = 64 * 2**20
-_STAGGER = itertools.count(0, 317 * 4096)  # a huge page over the golden ratio, which spreads evenly
+_STAGGER = itertools.count(0, 19 * 2**16)  # whole pages, about 0.6 of a huge one, which spreads evenly
 
 
-def reserve(size: int) -> Tensor:
-    """`size` zeroed bytes, returned to the system when the last view of them goes."""
+def reserve(size: int, offset: int = 0) -> Tensor:
+    """`size` zeroed bytes from `offset` in a huge page, given back when the last view of them goes."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
+    start = (offset - whole.data_ptr()) % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):
+        # Only this range, or a huge page at either end would be resident beyond what was asked for.
+        region.madvise(mmap.MADV_HUGEPAGE, start, size)
     return whole[start : start + size]
 
 
@@ -30,8 +31,7 @@ def reserve_staggered(size: int) -> Tensor:
 
     The layers' caches fill in step. Aligned, all would touch a new huge page in one step, and stall it.
     """
-    skip = next(_STAGGER) % _HUGE_PAGE
-    return reserve(skip + size)[skip:]
+    return reserve(size, next(_STAGGER))
 
 
 class Arena:
