@@ -18,7 +18,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/library.md", "docs/state.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/library.md", "docs/state.md", "docs/tools.md"])
 def test_the_library_examples_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     examples = blocks(ROOT / name, "python")
