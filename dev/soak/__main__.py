@@ -1,6 +1,6 @@
 """Mix every feature with overload, hang-ups and bad input, then check that nothing was lost or leaked.
 
-    python -m dev.soak                                 20,000 requests, not counting refusals, on a tiny model
+    python -m dev.soak                                 a tiny model: 20,000 requests, plus one for each 503
     python -m dev.soak --model MODEL --minutes 20
 
 The worker starts its threads as it needs them, so the starting counts are taken after the first round.
