@@ -37,6 +37,9 @@ class OpenStream:
         return self
 
     def __exit__(self, *_):
+        self.hang_up()
+
+    def hang_up(self):
         self._leaving = True
         self._reader.join()
 

@@ -62,10 +62,14 @@ def test_both_workers_fill_evenly_before_any_client_is_refused(balancer, hold):
     assert int(refusal.headers["Retry-After"]) >= 1
 
 
-def test_new_requests_go_to_the_worker_with_fewer_connections(balancer, hold):
-    (stream,) = hold(balancer.url, 1)
-    chosen = {balancer.answered_by(post(f"{balancer.url}/llm", chat())) for _ in range(4)}
-    assert chosen == {1 - balancer.answered_by(stream.response)}
+def test_new_requests_go_to_the_worker_with_fewer_connections(balancer, workers, hold):
+    # A lead of two, because a balancer may still count a request whose reply the client has read.
+    streams = hold(balancer.url, 3)
+    idle = 1 - balancer.answered_by(streams[-1].response)
+    (lone,) = (stream for stream in streams if balancer.answered_by(stream.response) == idle)
+    lone.hang_up()
+    workers[idle].wait_in_flight(0)
+    assert {balancer.answered_by(post(f"{balancer.url}/llm", chat())) for _ in range(4)} == {idle}
 
 
 @pytest.mark.parametrize("padding", [0, 4 * 2**20 - 21_000], ids=["short", "the largest body"])
