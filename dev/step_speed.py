@@ -75,7 +75,9 @@ def step_seconds(model: LoadedModel, case: Case, runs: int) -> float:
         past = Span(0, tokens, start, min(start + 256, case.context), spans[0].blocks, 0)
         model.executor.forward(Plan([past]))
     copies = [pair for span in spans[1:] for pair in zip(spans[0].blocks, span.blocks, strict=True)]
-    model.executor.forward(Plan(spans, copies))
+    if copies:
+        model.executor.copy_blocks(copies)
+    model.executor.forward(Plan(spans))
     return best_seconds(lambda: model.executor.forward(Plan(spans)), runs)
 
 
