@@ -71,8 +71,7 @@ class Generation:
                     self.llm.submit(request, max_unread=worker.settings.max_unread_chunks * n)
                 )
         except OverloadedError as error:
-            detail = str(error).removeprefix("insufficient capacity: ")
-            raise worker.refusal("speed", detail, error.retry_after) from None
+            raise worker.refusal("speed", str(error), error.retry_after) from None
         worker.streams.update(self._streams)
         for index, place in enumerate(self._permit.places):
             worker.slots[place.id].assign(self._streams[index // n], index % n)

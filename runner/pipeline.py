@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.batching.job import Job
-from runner.batching.lease import CLOSED, Lease
+from runner.batching.lease import Lease
+from runner.engine.loop import CLOSED
 from runner.errors import InvalidRequestError
 from runner.options import LoadOptions
 from runner.params import Prompt, SamplingParams

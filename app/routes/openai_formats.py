@@ -17,7 +17,6 @@ from app.responses import token_counts
 from app.routes.openai_schemas import CompletionRequest, OpenAIFields, StreamOptions
 from runner import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON cannot hold
 Json = dict[str, Any]
 
 
@@ -108,7 +107,7 @@ class ChatFormat(_OpenAIFormat):
 
     def _token(self, token_id: int, logprob: float) -> Json:
         data = self._llm.token_bytes(token_id)
-        return {"token": _spelled(data), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+        return {"token": _spelled(data), "logprob": logprob, "bytes": list(data)}
 
 
 class TextFormat(_OpenAIFormat):
@@ -138,7 +137,7 @@ class TextFormat(_OpenAIFormat):
         pieces = [self._llm.token_bytes(entry.token_id) for entry in entries]
         return {
             "tokens": list(map(_spelled, pieces)),
-            "token_logprobs": [entry.logprob and max(entry.logprob, _IMPOSSIBLE) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": list(map(self._top, entries)),
             "text_offset": list(map(offsets.advance, pieces)),
         }
@@ -149,7 +148,7 @@ class TextFormat(_OpenAIFormat):
             return None
         top: dict[str, float] = {}
         for token_id, logprob in (*entry.top, (entry.token_id, entry.logprob)):
-            top.setdefault(_spelled(self._llm.token_bytes(token_id)), max(logprob, _IMPOSSIBLE))
+            top.setdefault(_spelled(self._llm.token_bytes(token_id)), logprob)
         return top
 
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from runner.engine.loop import settle
+from runner.engine.loop import fulfil, settle
 from runner.errors import GenerationError
 from runner.sequence import Sequence
 
@@ -24,12 +24,7 @@ class Evaluation(Generic[T]):
     future: Future[T] = field(default_factory=Future)
 
     def complete(self, logits: Tensor) -> None:
-        try:
-            result = self.then(logits)
-        except Exception as error:
-            settle(self.future.set_exception, error)
-        else:
-            settle(self.future.set_result, result)
+        fulfil(self.future, lambda: self.then(logits))
 
     def fail(self, error: GenerationError) -> None:
         settle(self.future.set_exception, error)

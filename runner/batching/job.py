@@ -16,7 +16,7 @@ from runner.text.decoder import Decoder
 from runner.text.reply import Parsed, ReplyParser
 from runner.text.streamer import ChunkStreamer
 
-_NOTHING = Parsed(text="", reasoning="", tool_calls=())
+_NOTHING = Parsed()
 
 
 def end_tokens(model: LoadedModel, recipe: Recipe) -> frozenset[int]:

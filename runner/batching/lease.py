@@ -6,10 +6,9 @@ from pathlib import Path
 from runner.batching.job import Job
 from runner.batching.runtime import Runtime
 from runner.batching.sharing import acquire
+from runner.engine.loop import CLOSED
 from runner.errors import EngineError
 from runner.options import LoadOptions
-
-CLOSED = "the pipeline is closed"
 
 
 class Lease:

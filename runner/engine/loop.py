@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+CLOSED = "the pipeline is closed"
+
 
 class Stepper(Protocol):
     """The work that the thread repeats."""
@@ -57,19 +59,10 @@ class EngineLoop:
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` before the next step, and wait for its result or its exception."""
         future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result = command()
-            except Exception as error:
-                settle(future.set_exception, error)
-            else:
-                settle(future.set_result, result)
-
         with self._lock:
             self.check()
             self._calls.add(future.set_exception)
-        self.post(run)
+        self.post(lambda: fulfil(future, command))
         try:
             return future.result()
         finally:
@@ -78,7 +71,7 @@ class EngineLoop:
 
     def close(self) -> bool:
         """Stop the thread. False if it is still inside a step, and so may still be using the model."""
-        self._fail("the pipeline is closed")
+        self._fail(CLOSED)
         if not self._stuck and threading.current_thread() is not self._thread:
             self._thread.join(self._step_timeout)
         return not self._thread.is_alive()
@@ -126,6 +119,16 @@ class EngineLoop:
         self._stepper.abort(EngineError(message))
         self._ended.set()
         self._commands.put(lambda: None)  # wakes an idle thread
+
+
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    """Do `work`, and give `future` its result or its exception."""
+    try:
+        result = work()
+    except Exception as error:
+        settle(future.set_exception, error)
+    else:
+        settle(future.set_result, result)
 
 
 def settle(setter: Callable[[T], None], value: T) -> None:
