@@ -123,7 +123,8 @@ class LLMPipeline:
         """The text of `token_ids`, special tokens included."""
         runtime = self._lease.runtime
         runtime.preparer.check_token_ids(token_ids, "tokens")
-        return str(runtime.model.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+        backend = runtime.model.tokenizer.backend_tokenizer
+        return str(backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])  # frees the GIL
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's bytes, which may be only a part of a character."""

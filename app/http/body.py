@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ MULTIPART = "multipart/form-data"
 URL_ENCODED = "application/x-www-form-urlencoded"
 _PARSED_INLINE = 64 * 1024  # bytes; below this a thread costs more than the parsing
 _PARSER_THREAD = ThreadPoolExecutor(1, "parse")  # more would only take the GIL from the engine more often
+_REST_SECONDS_A_BYTE = 0.2 / 2**20  # before the next large body, while this one's prompt is prepared
 _MAX_FORM_FIELDS = 100
 _MAX_BARE_PERCENTS = 65_536
 _BARE_PERCENT = re.compile(rb"%(?![0-9A-Fa-f][0-9A-Fa-f])")  # as `curl -d 'prompt=100% sure'` sends
@@ -65,7 +67,9 @@ class Body:
 
         if len(self.data) <= _PARSED_INLINE:
             return parse()
-        return await asyncio.get_running_loop().run_in_executor(_PARSER_THREAD, parse)
+        parsed = asyncio.get_running_loop().run_in_executor(_PARSER_THREAD, parse)
+        _PARSER_THREAD.submit(time.sleep, len(self.data) * _REST_SECONDS_A_BYTE)
+        return await parsed
 
     @property
     def _media_type(self) -> str:

@@ -45,14 +45,15 @@ def chat(reply: int = 16, **fields: Any) -> Body:
 def large_schema(size: int) -> Body:
     """Of about `size` bytes, and never the same twice."""
     salt = next(_serial)
-    values = {"type": "string", "maxLength": 40}
-    return {"type": "object", "properties": {f"field_{salt:06}_{n:06}": values for n in range(size // 62)}}
+    names = [f"field_{salt:06}_{number:06}" for number in range(size // 84)]
+    properties = {name: {"type": "string", "maxLength": 40} for name in names}
+    return {"type": "object", "properties": properties, "required": names}
 
 
 def near_misses(strings: int, length: int) -> Body:
     """The reply is one letter again and again, and each stop string is that letter until its end."""
     stops = ["a" * (length - 4) + f"{number:04}" for number in range(strings)]
-    return {"regex": "a+", "min_tokens": 0, "stop": stops, "max_tokens": 1500, "prompt": tokens(8)}
+    return {"regex": "a+", "min_tokens": 1400, "stop": stops, "max_tokens": 1500, "prompt": tokens(8)}
 
 
 def _nested(depth: int) -> Any:

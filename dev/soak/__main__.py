@@ -1,6 +1,7 @@
 """Mix every feature with overload, hang-ups and bad input, then check that nothing was lost or leaked.
 
     python -m dev.soak                                 a tiny model: 20,000 requests, plus one for each 503
+    python -m dev.soak --padded                        a tiny BLOOM, which takes the padded backend
     python -m dev.soak --model MODEL --minutes 20
 
 The worker starts its threads as it needs them, so the starting counts are taken after the first round.
@@ -76,13 +77,13 @@ def soak(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", help="default: a tiny random one")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--model", help="default: a tiny random one")
+    model.add_argument("--padded", action="store_true")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--requests", type=int, default=20_000)
     length.add_argument("--minutes", type=float)
-    parser.add_argument(
-        "--kv-cache-bytes", help="small, to force preemption; default: 56MiB, or 576KiB if tiny"
-    )
+    parser.add_argument("--kv-cache-bytes", help="small, to force preemption; default: about 1,200 tokens")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     count = math.inf if args.minutes else args.requests / ROUNDS
@@ -91,10 +92,11 @@ def main() -> int:
     with (
         tempfile.TemporaryDirectory() as folder,
         worker(
-            args.model or save_tiny_model(Path(folder, "tiny")),
+            args.model or save_tiny_model(Path(folder, "tiny"), "bloom" if args.padded else "llama"),
             CAPACITY=CAPACITY,
             MAX_MODEL_LEN=CONTEXT,
-            KV_CACHE_BYTES=args.kv_cache_bytes or ("56MiB" if args.model else "576KiB"),
+            KV_CACHE_BYTES=args.kv_cache_bytes
+            or ("56MiB" if args.model else "4608KiB" if args.padded else "576KiB"),
             ADMIN_TOKEN=ADMIN_TOKEN,
             SLOT_SAVE_PATH=Path(folder, "slots"),
             LOG_FORMAT="json",

@@ -90,7 +90,6 @@ def check_accounts(server: Server, visits: Sequence[Visit]) -> list[Check]:
     mismatched = [v for v in visits if v.status and v.id in by_id and not _agrees(v, by_id[v.id])]
     admitted = sum("completion_tokens" in entry for entry in entries)
     logged_tokens = sum(entry.get("completion_tokens", 0) for entry in entries)
-    cancelled = sum(v.ask.choices for v in visits if by_id.get(v.id, {}).get("outcome") == "cancelled")
     return [
         _none(
             "Wrong replies", [f"{v.fault} ← {v.ask.path} {v.ask.data[-200:]!r}" for v in visits if v.fault]
@@ -101,15 +100,8 @@ def check_accounts(server: Server, visits: Sequence[Visit]) -> list[Check]:
         _equal("Requests in /metrics", metrics["requests_total"], len(entries)),
         *(_equal(f"… {name}", metrics[name], outcomes[name]) for name in sorted(outcomes)),
         _equal("Admitted requests in /metrics", metrics["request_seconds_count"], admitted),
-        _check_tokens(metrics["completion_tokens_total"], logged_tokens, cancelled),
+        _equal("Completion tokens in /metrics", metrics["completion_tokens_total"], logged_tokens),
     ]
-
-
-def _check_tokens(counted: int, logged: int, cancelled_choices: int) -> Check:
-    """The step that is running when a client leaves still makes its tokens."""
-    spare = 2 * cancelled_choices
-    wanted = f"{logged:,} as logged, and up to {spare:,} after hang-ups"
-    return Check("Completion tokens in /metrics", f"{counted:,}", wanted, logged <= counted <= logged + spare)
 
 
 def _read_log(server: Server) -> tuple[list[Any], list[str]]:

@@ -2,12 +2,14 @@
 
 import json
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
 from app.bench.workload import words
 from app.client.records import Body
+from dev.neighbours.cases import AMBIGUOUS, large_schema, near_misses
 
 CAPACITY = 16
 CONTEXT = 1024
@@ -62,13 +64,13 @@ class Ask:
 
 
 def next_ask(rng: random.Random) -> Ask:
-    kinds = (_chat, _completion, _llm, _form, _mistake, _slot_action, _other_route)
-    return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6))[0](rng)
+    kinds = (_chat, _completion, _llm, _form, _mistake, _slot_action, _other_route, _costly)
+    return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6, 2))[0](rng)
 
 
 def slow_to_prepare(rng: random.Random) -> Ask:
     """A body that is slow to parse, with a grammar that has yet to be compiled."""
-    fields = {"regex": f"a{rng.randrange(10**9)}", "unknown_field": [[]] * 100_000}
+    fields = {"regex": f"a{rng.randrange(10**9)}", "unknown_field": [[]] * 60_000}
     return _generation(rng, CHAT, {"messages": _messages(rng), "max_tokens": 1, **fields})
 
 
@@ -105,6 +107,26 @@ def _form(rng: random.Random) -> Ask:
     return Ask(
         LLM, data, content_type="application/x-www-form-urlencoded", choices=1, completion_tokens=(1, 12)
     )
+
+
+def _costly(rng: random.Random) -> Ask:
+    """The inputs of `dev.neighbours`, cut to this context."""
+    if rng.random() < 0.1:
+        many = [[]] * 10**6
+        fields = rng.choice([{"unused": many}, {"messages": [{"role": "user", "content": many}]}])
+        return Ask(CHAT, _json({"messages": _messages(rng), **fields}), statuses=(400, 413))
+    kinds: list[Callable[[], Body]] = [
+        lambda: {"n": 4, "ignore_eos": True},
+        lambda: {"cache_prompt": False, "ignore_eos": True},
+        lambda: {"grammar": AMBIGUOUS, "min_tokens": 8, "max_tokens": 8, "n": 2},
+        lambda: {"json_schema": large_schema(20_000)},
+        lambda: {"choice": [f"label {number}" for number in range(2100)]},
+        lambda: {"echo": True, "logprobs": 20, "n": 3},
+        lambda: {"stop": near_misses(64, 1024)["stop"], "regex": "a+", "min_tokens": 48, "max_tokens": 48},
+        lambda: {"stop_token_ids": rng.choices(range(100), k=4096), "min_tokens": 16, "max_tokens": 16},
+    ]
+    prompt = rng.choices(range(3, 250), k=rng.choice([2, CONTEXT // 2]))
+    return _generation(rng, COMPLETIONS, {"prompt": prompt, **rng.choice(kinds)()}, 1, len(prompt))
 
 
 def _mistake(rng: random.Random) -> Ask:
