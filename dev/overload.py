@@ -32,6 +32,20 @@ SATURATING_CLIENTS = 32
 OVERLOAD = 3
 DRAIN_ALLOWANCE = 1.25  # The saturating run ends half empty, so it understates what the worker can take.
 NO_LIMIT = 512
+LEAST_TOKENS = 16  # fewer would be too few to time
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenEnded(Workload):
+    """Clients that send no `max_tokens`. Their replies end by chance, and are as long on average."""
+
+    def bodies(self, seed: int, name: str = "") -> Iterator[Body]:
+        # At this temperature each allowed token is as likely as the next, and one of them ends the reply.
+        tokens = list(range(1000, 1000 + sum(self.max_tokens) // 2 - LEAST_TOKENS))
+        ending = {"allowed_token_ids": tokens, "stop_token_ids": tokens[:1], "min_tokens": LEAST_TOKENS}
+        for number, body in enumerate(super().bodies(seed, name)):
+            del body["max_tokens"]
+            yield body | ending | {"temperature": 100, "seed": number}
 
 
 @dataclass
@@ -135,9 +149,12 @@ def main() -> int:
     parser.add_argument("--prompt-tokens", default="16:512", metavar="LOW:HIGH")
     parser.add_argument("--max-tokens", default="48:144", metavar="LOW:HIGH")
     parser.add_argument("--seconds", type=float, default=75.0, help="of each gate's run")
+    parser.add_argument(
+        "--no-max-tokens", action="store_true", help="replies end by chance, with a long tail"
+    )
     args = parser.parse_args()
     promise = args.min_tokens_per_second
-    workload = Workload(
+    workload = (OpenEnded if args.no_max_tokens else Workload)(
         prompt_tokens=parse_length("--prompt-tokens", args.prompt_tokens),
         max_tokens=parse_length("--max-tokens", args.max_tokens),
         parameters={"ignore_eos": True, "temperature": 0},
@@ -173,8 +190,8 @@ def main() -> int:
             Check(
                 f"Throughput against the best fixed capacity ({capacity})",
                 f"{ratio:.0%}: {result.tokens_per_second:.1f} against {fixed:.1f} tokens/s",
-                "85%",
-                ratio >= 0.85,
+                "90%",
+                ratio >= 0.9,
             ),
         ]
     )

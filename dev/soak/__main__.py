@@ -22,7 +22,7 @@ import aiohttp
 from dev.results import Check, conclude, say
 from dev.servers import Server, save_tiny_model, worker
 from dev.soak.audit import Holdings, check_accounts, check_holdings, read_metrics, settled_holdings
-from dev.soak.traffic import ADMIN_TOKEN, CAPACITY, CONTEXT, next_ask, slow_to_prepare
+from dev.soak.traffic import ADMIN_TOKEN, CAPACITY, CONTEXT, next_ask, slow_off_the_loop
 from dev.soak.visits import Visit, hang_up, see_through
 
 ROUNDS = 11
@@ -53,8 +53,8 @@ async def one_round(url: str, visits: list[Visit], rng: random.Random, count: fl
 async def fill_thread_pools(url: str, visits: list[Visit], rng: random.Random) -> None:
     """Pools start a thread only when all are busy. Left to chance, that would look like a leak."""
     async with aiohttp.ClientSession() as session:
-        for _ in range(3):
-            ask = slow_to_prepare(rng)
+        for turn in range(9):
+            ask = slow_off_the_loop(rng, turn)
             burst = [Visit(f"soak-{len(visits) + index}", ask) for index in range(CAPACITY)]
             visits += burst
             await asyncio.gather(*(see_through(session, url, visit) for visit in burst))

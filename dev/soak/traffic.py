@@ -68,10 +68,14 @@ def next_ask(rng: random.Random) -> Ask:
     return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6, 2))[0](rng)
 
 
-def slow_to_prepare(rng: random.Random) -> Ask:
-    """A body that is slow to parse, with a grammar that has yet to be compiled."""
-    fields = {"regex": f"a{rng.randrange(10**9)}", "unknown_field": [[]] * 60_000}
-    return _generation(rng, CHAT, {"messages": _messages(rng), "max_tokens": 1, **fields})
+def slow_off_the_loop(rng: random.Random, turn: int) -> Ask:
+    """By turns: a body that is slow to parse, a new grammar, and a reply that is slow to format."""
+    kinds: list[Body] = [
+        {"unknown_field": [[]] * 60_000},
+        {"regex": f"a{rng.randrange(10**9)}"},
+        {"echo": True, "logprobs": 20, "prompt": [40] * 1000, "stream": False},
+    ]
+    return _generation(rng, COMPLETIONS, {"prompt": "a", "max_tokens": 1, **kinds[turn % len(kinds)]})
 
 
 def _chat(rng: random.Random) -> Ask:
