@@ -2,10 +2,11 @@
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
@@ -90,8 +91,35 @@ class Message(TypedDict):
     content: NotRequired[Any]
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True), limited("max_messages")]
+def check_history(messages: Sequence[Mapping[str, Any]], settings: Settings) -> None:
+    """Some templates look through every call for each message."""
+    calls = (message.get("tool_calls") for message in messages)
+    count = max(len(messages), sum(len(each) for each in calls if isinstance(each, list)))
+    check_limit("messages", count, settings, "max_messages")
+
+
+def _checked(messages: list[Message], info: ValidationInfo) -> list[Message]:
+    assert isinstance(info.context, Settings)
+    check_history(messages, info.context)
+    return messages
+
+
+History = Annotated[Items[Message], limited("max_messages"), AfterValidator(_checked)]
+Messages = Annotated[History, Field(min_length=1)]
 Tools = Annotated[Items[dict[str, Any]], limited("max_tools")]
+
+
+class Nested(BaseModel):
+    """An object inside a request, in which null means absent too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return (
+            {name: value for name, value in given.items() if value is not None}
+            if isinstance(given, dict)
+            else given
+        )
 
 
 class NamedSchema(BaseModel):

@@ -10,9 +10,10 @@ from app.routes.fields import (
     GenerationFields,
     Items,
     Length,
+    Nested,
     Stops,
     TemplateFields,
-    check_limit,
+    check_history,
     example,
     limited,
     text_as,
@@ -21,7 +22,7 @@ from app.settings import Settings
 from runner import Chat
 
 
-class ContentBlock(BaseModel):
+class ContentBlock(Nested):
     type: str = Field(description="text, thinking, redacted_thinking, tool_use or tool_result.")
     text: str = ""
     thinking: str = ""
@@ -83,7 +84,7 @@ class Tool(BaseModel):
         return {"type": "function", "function": function | {"strict": self.strict}}
 
 
-class ToolChoice(BaseModel):
+class ToolChoice(Nested):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
@@ -126,7 +127,7 @@ class CountTokensRequest(TemplateFields):
                 turns.append(turn.model_copy(update={"content": list(turn.content)}))
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [message for turn in turns for message in turn.messages()]
-        check_limit("messages", len(messages), settings, "max_messages")
+        check_history(messages, settings)
         effort, choice = settings.reasoning_effort or "none", self.tool_choice or ToolChoice()
         if self.thinking:
             wanted = self.output_config and self.output_config.effort

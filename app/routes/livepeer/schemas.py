@@ -7,14 +7,13 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo
 from app.http.json_text import parse_json
 from app.routes.fields import (
     GenerationFields,
-    Items,
+    History,
     Length,
     Message,
     Messages,
     Number,
     TemplateFields,
     example,
-    limited,
 )
 from app.settings import Settings
 
@@ -45,9 +44,9 @@ class LLMForm(LLMFields):
 
     prompt: str
     system_msg: str = ""
-    history: Annotated[
-        Items[Message], limited("max_messages"), BeforeValidator(_parse_history, json_schema_input_type=str)
-    ] = Field(default_factory=list, description="A JSON array of {role, content}.")
+    history: Annotated[History, BeforeValidator(_parse_history, json_schema_input_type=str)] = Field(
+        default_factory=list, description="A JSON array of {role, content}."
+    )
     model_id: str = ""
 
     @property

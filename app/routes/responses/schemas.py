@@ -10,6 +10,7 @@ from app.routes.fields import (
     GenerationFields,
     Items,
     Length,
+    Nested,
     ResponseFormat,
     TemplateFields,
     example,
@@ -22,11 +23,11 @@ from runner import Chat
 _STATELESS = "this worker stores nothing, so send the whole conversation as input"
 
 
-class TextPart(BaseModel):
+class TextPart(Nested):
     text: str = ""
 
 
-class InputItem(BaseModel):
+class InputItem(Nested):
     type: str = Field("message", description="message, reasoning, function_call or function_call_output.")
     role: str = "user"
     content: str | Items[dict[str, Any]] | None = None
@@ -37,7 +38,7 @@ class InputItem(BaseModel):
     output: str | Items[dict[str, Any]] | None = None
 
 
-class FunctionTool(BaseModel):
+class FunctionTool(Nested):
     type: str = Field("function", description="Hosted tools are not supported.")
     name: str = ""
     description: str | None = None
@@ -45,7 +46,7 @@ class FunctionTool(BaseModel):
     strict: bool | None = None
 
 
-class ToolReference(BaseModel):
+class ToolReference(Nested):
     type: Literal["function"] = "function"
     name: str = ""
 

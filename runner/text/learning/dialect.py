@@ -23,7 +23,7 @@ from runner.text.learning.probes import (
 )
 from runner.text.learning.shipped import ResponseTemplate
 from runner.text.learning.thinking import learn_switches, learn_thinking
-from runner.text.markup import TAG, atoms, shared_start
+from runner.text.markup import TAG, shared_start
 from runner.text.prompt.fitting import Abilities
 from runner.text.prompt.messages import with_reasoning
 from runner.text.reply.format import ReplyFormat, Thinking
@@ -60,7 +60,7 @@ def learn(
     if own is None:
         as_text, own = True, learn_calls(partial(_written, prober, thinking, True))
 
-    if all(opener in prober.source for opener in known.CHANNELS.answer_openers[::2]):
+    if known.CHANNELS.answer_openers[0] in prober.source:
         as_text, replies = False, known.CHANNELS
         own = replies.calls[0]
     else:
@@ -74,8 +74,8 @@ def learn(
             answer_closer=closer,
             calls=like.replies.calls if like else _call_formats(own, prober.source, shipped, added),
         )
-    form = replies.calls[0]
-    is_taught = own is not None or shipped.has_calls or atoms(form.opener)[0] in prober.source
+    tag = TAG.match(replies.calls[0].opener)
+    is_taught = own is not None or shipped.has_calls or bool(tag and tag[0] in prober.source)
     abilities = _abilities(
         prober, shows_calls=own is not None, is_taught=is_taught, as_text=as_text and bool(own)
     )

@@ -11,7 +11,12 @@ from runner.text.tools.formats import HERMES, JSON_CALL, CallFormat
 CHANNEL_CALL = f"{NAME}{ANY}<|message|>{ARGUMENTS}"
 CHANNELS = ReplyFormat(
     thinking=Thinking(opener="<|channel|>analysis<|message|>", closer="<|end|>", sequel="<|start|>assistant"),
-    answer_openers=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>", "<|start|>assistant"),
+    answer_openers=(
+        "<|channel|>final<|message|>",
+        f"<|channel|>final{ANY}<|message|>",
+        "<|channel|>commentary<|message|>",
+        "<|start|>assistant",
+    ),
     answer_closer="<|end|>",
     calls=(
         CallFormat(

@@ -5,6 +5,7 @@ transformers then reads right, so that the format also streams and drives a gram
 """
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,6 +18,8 @@ from runner.text.markup import KEY, NAME
 from runner.text.reply.format import Thinking
 from runner.text.tools.formats import CallFormat, Pairs
 
+logger = logging.getLogger(__name__)
+
 _VALUE = "«value»"
 _GROUPS = {"key": KEY, "value": _VALUE}
 _PYTHON = Pairs(first="(", assign="=", assign_text="=", between=", ", last=")", empty="()", quotes=('"', '"'))
@@ -25,8 +28,13 @@ _PYTHON = Pairs(first="(", assign="=", assign_text="=", between=", ", last=")", 
 class ResponseTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        template = getattr(tokenizer, "response_template", None)
-        self._fields: Mapping[str, Any] = template.get("fields", {}) if isinstance(template, Mapping) else {}
+        self._fields: Mapping[str, Any] = {}
+        if getattr(tokenizer, "response_template", None):
+            try:
+                tokenizer.get_response_parser(prefix="")  # checks it
+                self._fields = tokenizer.response_template["fields"]
+            except Exception as error:
+                logger.warning("The tokenizer's response_template cannot be used: %s", error)
 
     @property
     def has_calls(self) -> bool:
@@ -71,7 +79,7 @@ class ResponseTemplate:
             yield (lambda name, arguments: name + _PYTHON.write(arguments)), True
         elif kind in ("xml-inline", "kv-lines"):
             line = KEY + options.get("kv_sep", ":") + _VALUE + options.get("line_sep", "\n")
-            pair = _example(options["tag_pattern"]) if kind == "xml-inline" else line
+            pair = _example(options.get("tag_pattern", "")) if kind == "xml-inline" else line
             yield partial(_write_pairs, pair), False
         elif quotes := options.get("string_delims"):
             braces = Pairs(first="{", assign=":", assign_text=":", between=",", last="}", empty="{}")

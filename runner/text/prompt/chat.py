@@ -12,6 +12,7 @@ from runner.text.lark import Lark
 from runner.text.learning.dialect import Dialect
 from runner.text.learning.known import GRANITE_ANSWER
 from runner.text.prompt.control_tokens import ControlTokens
+from runner.text.prompt.fitting import describe_answer
 from runner.text.prompt.messages import Record, allowed_functions, clean_messages, clean_tools
 from runner.text.prompt.template import ChatTemplate
 from runner.text.reply.format import ReplyFormat
@@ -45,15 +46,20 @@ class ChatWriter:
         tools = clean_tools(chat.tools)
         mode, functions = allowed_functions(chat.tool_choice, tools)
         must_call, answer = mode in ("required", "one"), grammar_source(params)
+        is_bound, chooses = must_call or answer is not None, bool(answer and functions and not must_call)
         options, thinks = self._options(chat)
-        text, dialect = self._render(chat, tools if functions else [], options)
+        messages = clean_messages(chat.messages)
+        if chooses and params.json_schema is not None and any(each["role"] == "tool" for each in messages):
+            # The grammar rules out the prose that the model has in mind, which leaves another call likeliest.
+            messages = describe_answer(messages, params.json_schema)
+        text, dialect = self._render(chat, messages, tools if functions else [], options)
 
-        is_bound = must_call or answer is not None
         form = _format_of(dialect, functions, text, thinks=thinks)
         if chat.continue_final_message:
             form = _continued(form, text)
-        may_think = thinks or (thinks is None and not is_bound)
-        if form.thinking and not may_think:
+        # A model that expects to think chooses well between a call and an answer only after a thought.
+        only_pauses = chooses and thinks is None and form.thinking is not None and not form.thinking.opened
+        if form.thinking and not (thinks or only_pauses or (thinks is None and not is_bound)):
             text += _declined(
                 dialect, form, explicitly=thinks is False and _opens_turn(chat), is_free=not is_bound
             )
@@ -70,7 +76,12 @@ class ChatWriter:
         lark, grammar = Lark(self._tokens, self._max_grammar_bytes), None
         with nullcontext() if is_bound else suppress(InvalidRequestError):
             grammar = reply_grammar(
-                lark, form, functions, must_call=must_call, answer=None if must_call else answer
+                lark,
+                form,
+                functions,
+                must_call=must_call,
+                answer=None if must_call else answer,
+                only_pauses=only_pauses,
             )
         return ChatPrompt(text, form, grammar, not is_bound)
 
@@ -93,13 +104,14 @@ class ChatWriter:
             options["reasoning_effort"] = "low"  # the least that it was trained with
         return self.controls.defuse(options), thinks
 
-    def _render(self, chat: Chat, tools: list[Record], options: Mapping[str, Any]) -> tuple[str, Dialect]:
+    def _render(
+        self, chat: Chat, messages: list[Record], tools: list[Record], options: Mapping[str, Any]
+    ) -> tuple[str, Dialect]:
         if chat.continue_final_message and chat.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true"
             raise InvalidRequestError(message, "continue_final_message")
-        messages = [self.controls.defuse_message(message) for message in clean_messages(chat.messages)]
         return self._template.render(
-            messages,
+            list(map(self.controls.defuse_message, messages)),
             self.controls.defuse(tools),
             options,
             add_generation_prompt=_opens_turn(chat),

@@ -62,6 +62,15 @@ def describe_tools(messages: list[Record], tools: list[Record], form: CallFormat
     example = re.sub("«(.*?)»", r"<\1>", form.example.replace("«arguments»", "«arguments as JSON»"))
     text = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
     text += _HERMES_WAY if form == HERMES else f"To call one, write:\n{example}"
+    return _instruct(messages, text)
+
+
+def describe_answer(messages: list[Record], schema: Mapping[str, Any]) -> list[Record]:
+    text = "Once you have what you need, reply with JSON alone that fits this schema: "
+    return _instruct(messages, text + json.dumps(dict(schema), ensure_ascii=False))
+
+
+def _instruct(messages: list[Record], text: str) -> list[Record]:
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]

@@ -81,7 +81,7 @@ def with_reasoning(message: Record, reasoning: str, *, in_block: bool = False) -
 
 def _clean_message(message: Record, where: str) -> Record:
     role = message.get("role")
-    if not isinstance(role, str) or not _ROLE.fullmatch(role):
+    if not isinstance(role, str) or not _ROLE.fullmatch(role := role.strip()):
         raise _invalid(f"{where}.role", f"must be a short name, such as user or assistant, not {role!r:.40}")
     message["role"] = _ROLES.get(role.lower(), role)
     message["content"] = _text(message.get("content", ""), f"{where}.content")

@@ -18,8 +18,12 @@ def reply_grammar(
     *,
     must_call: bool,
     answer: GrammarSource | None,
+    only_pauses: bool,
 ) -> GrammarSource:
-    """Without `must_call` or a constraint on the `answer`, the model is free until it begins a call."""
+    """Without `must_call` or a constraint on the `answer`, the model is free until it begins a call.
+
+    If it `only_pauses`, its thought must be empty.
+    """
     ways, opening, calls = [], "", ""
     if functions:
         parallel = form.parallel_tool_calls
@@ -33,7 +37,8 @@ def reply_grammar(
 
     start = lark.rule(*ways)
     if thinking := form.thinking:
-        thought = lark.until(thinking.ending)
+        empty = thinking.opener[len(thinking.opener.rstrip()) :] + thinking.ending
+        thought = lark.literal(empty) if only_pauses else lark.until(thinking.ending)
         if not thinking.opened:
             thought = lark.rule("", f"{_SPACES} {lark.literal(thinking.opener.strip())} {thought}")
         start = f"{thought} {start}"

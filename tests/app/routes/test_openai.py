@@ -54,6 +54,13 @@ def test_unknown_fields_and_nulls_are_ignored(server):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"regex": "(", "stream": True}, "regex"),
         ({"top_p": 2}, "top_p"),
+        (
+            {
+                "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2049}],
+                "truncate_prompt_tokens": 5,
+            },
+            "messages",
+        ),
     ],
 )
 def test_field_that_cannot_be_honoured_is_a_400_in_openais_shape(server, fields, param):

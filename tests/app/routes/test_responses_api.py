@@ -62,7 +62,7 @@ def test_a_tool_round_trip_with_reasoning_is_the_same_prompt_as_a_chat_completio
     assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens - 40
     assert (call.name, call.arguments) == ("weather", '{"city": "Köln"}')
 
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain", "name": None}
     answer, _ = both_ways(
         client, input=[*HELLO, thought, call, result], instructions="Be brief.", max_output_tokens=1
     )

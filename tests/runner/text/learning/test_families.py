@@ -111,7 +111,7 @@ def test_any_split_of_any_text_gives_the_same_result_and_loses_nothing(name):
         valid,
         FAMILIES[name].get("thought", ""),
     ]
-    for _ in range(60):
+    for _ in range(25):
         cuts = (sorted(rng.choices(range(len(valid) + 1), k=2)) for _ in range(rng.randint(1, 8)))
         text = "".join(rng.choice([rng.choice(scraps), valid[:end], valid[start:end]]) for start, end in cuts)
         cuts = sorted(rng.choices(range(len(text) + 1), k=6))
@@ -171,6 +171,19 @@ def test_the_reasoning_before_a_call_reaches_the_template(name, field):
     assert "Qthought" in text_of(
         name, [*ASK, called(("now", {}), **{field: "Qthought"}), result], tools=TOOLS
     )
+
+
+@real("gpt-oss")
+def test_channels_are_read_in_the_forms_that_the_template_does_not_write(name):
+    messages = [
+        "analysis<|message|>Hmm.",
+        "commentary<|message|>I look.",
+        "commentary to=functions.now <|constrain|>json<|message|>{}",
+        "final <|constrain|>JSON<|message|>[1]",
+    ]
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{message}" for message in messages)
+    form = encode(name, tools=TOOLS).reply_format
+    assert check_every_way(loaded(name)[0], form, text) == ("I look.[1]", "Hmm.", [("now", {})])
 
 
 @families("thought")

@@ -74,7 +74,10 @@ def test_replies_are_read_as_the_response_template_describes_them(call):
     )
 
 
-def test_one_that_cannot_be_used_is_reported_and_leaves_the_learnt_format(caplog):
-    form = format_with(tokenizer_for(FAMILIES["name_as_key"]), {"open_pattern": "[a-z]{3}", "content": "new"})
+@pytest.mark.parametrize("content", ["json", "xml-inline", "unheard-of"])
+def test_one_that_cannot_be_used_is_reported_and_leaves_the_learnt_format(caplog, content):
+    form = format_with(
+        tokenizer_for(FAMILIES["name_as_key"]), {"open_pattern": "[a-z]{3}", "content": content}
+    )
     assert form.calls[0].opener == '<|act|>{"'
     assert "response_template" in caplog.text

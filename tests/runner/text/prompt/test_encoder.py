@@ -61,7 +61,7 @@ def test_raw_prompts_are_continued_and_may_use_control_tokens():
         (say("user", [{"type": "text", "text": "Hi"}]), say("user", "Hi")),
         (say("user", [{"type": "text", "text": "a"}, "b"]), say("user", "a\nb")),
         (say("developer", "Hi"), say("system", "Hi")),
-        (say("User", "Hi", name=None, tool_calls=None), say("user", "Hi")),
+        (say("User ", "Hi", name=None, tool_calls=None), say("user", "Hi")),
         (say("assistant", None, tool_calls=[]), say("assistant", "")),
     ],
 )

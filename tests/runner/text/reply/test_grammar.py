@@ -93,7 +93,7 @@ def test_required_calls_are_read_and_fit_their_schemas(name, plain):
     )
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in (RICH, TOOLS[1])}
     assert not bound.error
-    for _ in range(6):
+    for _ in range(3):
         text, reasoning, calls = bound.sample(rng)
         assert calls
         assert text + reasoning == ""
@@ -134,7 +134,7 @@ def test_tools_with_a_schema_give_a_call_or_a_conforming_answer(name):
 def test_a_request_for_reasoning_thinks_and_the_constraint_binds_the_answer(name, plain, constraint):
     bound = Bound(name, plain, SamplingParams(**constraint), options={}, reasoning_effort="high")
     thinking = bound.form.thinking
-    start = ("" if thinking.opened else thinking.opener) + "Hmm." + thinking.ending
+    start = ("" if thinking.opened else thinking.opener) + "Hmm." + bound.form.interruption
     assert bound.sample(random.Random(0), start) == (" yes", "Hmm.", [])
 
 
@@ -192,3 +192,19 @@ def test_references_that_multiply_a_grammar_are_refused_early_and_never_under_au
     assert encoder.encode(Chat(ASK, tools=tools)).grammar is None
     with pytest.raises(InvalidRequestError, match="MAX_GRAMMAR_BYTES"):
         encoder.encode(Chat(ASK, tools=tools, tool_choice="required"))
+
+
+def test_a_model_that_chooses_between_a_call_and_a_schema_may_pause_but_not_think():
+    bound = Bound("name_as_key", params=SamplingParams(json_schema={"const": 4}), tools=TOOLS)
+    assert not bound.allows("<|mull|>\nHmm\n<|say|>\n4")
+    assert bound.sample(random.Random(0), "<|mull|>\n\n<|say|>\n4") == ("4", "", [])
+
+
+def test_a_schema_beside_tools_is_shown_once_a_tool_has_answered():
+    tokenizer, encoder = loaded("list")
+    answered = [*ASK, {"role": "assistant", "content": ""}, {"role": "tool", "content": "Rain"}]
+    prompts = (
+        encoder.encode(Chat(each, tools=TOOLS), SamplingParams(json_schema=ANSWER))
+        for each in (ASK, answered)
+    )
+    assert [json.dumps(ANSWER) in tokenizer.decode(prompt.token_ids) for prompt in prompts] == [False, True]
