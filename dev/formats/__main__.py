@@ -18,26 +18,17 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from dev.formats.checks import logprob_gap, run_tool
+from dev.formats.checks import logprobs_from, mean_gap, run_tool, served_logprobs
 from dev.formats.writers import TEXT, WRITERS
 from dev.results import Check, conclude, say
 from dev.servers import REFERENCE_MODEL
 from runner import LLMPipeline, download_model
 
 _TOKENS = 128
-_MOST_GAP = 0.05  # nats; a 4-bit model is about 0.4 from its original, and a misread one several
-# Blocks of 128 and K-quants need wider layers than SmolLM2-135M has.
-_ONLY_EXPERTS = ("ct-fp8-block", "fp8-block")
-_EXPERTS = (
-    "ct-w4a16",
-    "ct-w4a16-asym",
-    "gptq-4",
-    "gptq-act-order",
-    "awq",
-    "gguf-Q4_K_M",
-    "gguf-Q5_K_M",
-    "gguf-Q6_K",
-)
+# Mean gaps in nats, with and without the kernels that round a layer's inputs. The packages round too, to 16 bits.
+_MOST_GAP = {"off": 0.03, "auto": 0.1}
+_ONLY_EXPERTS = ("ct-fp8-block", "fp8-block")  # Blocks of 128 need wider layers than SmolLM2-135M has.
+_EXPERTS = ("ct-w4a16", "gptq-4", "gptq-act-order", "awq", "gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K")
 
 
 def write_experts(folder: Path, tokenizer_source: Path) -> None:
@@ -67,18 +58,22 @@ def check(name: str, source: Path, folder: Path, args: argparse.Namespace) -> li
     ):
         return [Check(label, f"its own package did not read it; see {log}", "", False)]
 
-    with LLMPipeline(checkpoint, native_kernels=args.native_kernels) as llm:
-        gap = logprob_gap(llm, tokens[:_TOKENS], torch.load(logits))
-        same_tokens, size = llm.tokenize(text) == tokens, llm.info.weight_bytes
-    checks = [
-        Check(f"{label}, log-probabilities", f"{gap:.4f}", f"≤ {_MOST_GAP}", gap <= _MOST_GAP and same_tokens)
-    ]
-    if not name.startswith("lora") and "Q3" not in name:  # which is widened
+    return compare(label, checkpoint, text, tokens, logprobs_from(torch.load(logits), tokens[:_TOKENS]))
+
+
+def compare(
+    label: str, checkpoint: Path, text: str, tokens: list[int], expected: torch.Tensor
+) -> list[Check]:
+    checks = []
+    for kernels, most in _MOST_GAP.items():
+        with LLMPipeline(checkpoint, native_kernels=kernels) as llm:
+            gap, size = mean_gap(served_logprobs(llm, tokens[:_TOKENS]), expected), llm.info.weight_bytes
+            is_right = gap <= most and llm.tokenize(text) == tokens
+        checks.append(Check(f"{label}, gap with kernels {kernels}", f"{gap:.4f}", f"≤ {most}", is_right))
+    if not checkpoint.name.startswith("lora") and "Q3" not in checkpoint.name:  # which is widened
         files = (*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.gguf"))
-        ratio, most = (
-            size / sum(file.stat().st_size for file in files),
-            1.6 if "Q5" in name or "Q6" in name else 1.15,
-        )
+        ratio = size / sum(file.stat().st_size for file in files)
+        most = 1.6 if "Q5" in checkpoint.name or "Q6" in checkpoint.name else 1.15
         checks.append(Check(f"{label}, memory / disk", f"{ratio:.2f}", f"≤ {most}", ratio <= most))
     return checks
 
@@ -91,7 +86,6 @@ def main() -> int:
     parser.add_argument("--llmcompressor", type=Path, required=True, help="A/bin/python")
     parser.add_argument("--tools", type=Path, required=True, help="B/bin/python")
     parser.add_argument("--only", nargs="+", default=list(WRITERS), choices=list(WRITERS), metavar="FORMAT")
-    parser.add_argument("--native-kernels", default="auto", choices=("auto", "off"))
     args = parser.parse_args()
 
     dense, root = download_model(REFERENCE_MODEL, progress=False), args.folder.resolve()

@@ -1,7 +1,8 @@
 """Each GGUF architecture that is served, converted by llama.cpp's tools from a tiny original, against that.
 
 transformers' GGUF reader cannot be the reference here, since it leaves out part of many configurations.
-The tools are those of `python -m dev.formats`.
+Its Q8_0 file is compared with that file widened again by llama.cpp. The tools are those
+of `python -m dev.formats`.
 """
 
 import argparse
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from dev.formats.checks import logprob_gap, run_tool
+from dev.formats.checks import logprobs_from, mean_gap, run_tool, served_logprobs
 from dev.results import Check, conclude, say
 from dev.servers import REFERENCE_MODEL
 from runner import LLMPipeline, ModelLoadError
 
-_MOST_GAP = {"BF16": 0.001, "Q8_0": 0.1}
+_MOST_GAP = 0.002  # nats
 _TOKENS = list(range(100, 4000, 40))
 _COMMON = {
     "hidden_size": 128,
@@ -129,18 +130,22 @@ def write_original(name: str, folder: Path) -> torch.Tensor:
 
 def check(name: str, folder: Path, tools: Path) -> list[Check]:
     logits, log = write_original(name, folder / "source"), folder / "log"
-    is_written = (folder / "model-Q8_0.gguf").exists()
+    is_written = (folder / "model-F32.gguf").exists()
     if not is_written and not run_tool(tools, "writers.py", log, "gguf-tiny", folder / "source", folder):
         return [Check(name, f"not written; see {log}", "", False)]
-    checks = []
-    for kind, most in _MOST_GAP.items():
-        try:
-            with LLMPipeline(folder / f"model-{kind}.gguf") as llm:
-                gap = logprob_gap(llm, _TOKENS, logits)
-            checks.append(Check(f"{name}, {kind}", f"{gap:.4f}", f"≤ {most}", gap <= most))
+    served = {}
+    for kind in ("BF16", "Q8_0", "F32"):
+        try:  # The native kernels would round a quantised layer's inputs.
+            with LLMPipeline(folder / f"model-{kind}.gguf", native_kernels="off") as llm:
+                served[kind] = served_logprobs(llm, _TOKENS)
         except ModelLoadError as error:
-            checks.append(Check(f"{name}, {kind}", str(error), "", False))
-    return checks
+            return [Check(f"{name}, {kind}", str(error), "", False)]
+    expected = {"BF16": logprobs_from(logits, _TOKENS), "Q8_0": served["F32"]}
+    gaps = {kind: mean_gap(served[kind], logprobs) for kind, logprobs in expected.items()}
+    return [
+        Check(f"{name}, {kind}", f"{gap:.4f}", f"≤ {_MOST_GAP}", gap <= _MOST_GAP)
+        for kind, gap in gaps.items()
+    ]
 
 
 def main() -> int:

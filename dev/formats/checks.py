@@ -18,8 +18,15 @@ def run_tool(python: Path, script: str, log: Path, *arguments: object) -> bool:
         ).returncode
 
 
-def logprob_gap(llm: LLMPipeline, tokens: list[int], logits: torch.Tensor) -> float:
-    """The mean distance, in nats, between the log-probabilities of `tokens` by `llm` and by `logits`."""
-    expected = logits.log_softmax(dim=1)[range(len(tokens) - 1), tokens[1:]]
+def served_logprobs(llm: LLMPipeline, tokens: list[int]) -> torch.Tensor:
+    """Of each token after the first."""
     scored = llm.generate(tokens, SamplingParams(max_tokens=0, prompt_logprobs=0)).prompt_logprobs
-    return float((torch.tensor([entry.logprob for entry in scored[1:]]) - expected).abs().mean())
+    return torch.tensor([entry.logprob for entry in scored[1:]])
+
+
+def logprobs_from(logits: torch.Tensor, tokens: list[int]) -> torch.Tensor:
+    return logits.log_softmax(dim=1)[range(len(tokens) - 1), tokens[1:]]
+
+
+def mean_gap(one: torch.Tensor, other: torch.Tensor) -> float:
+    return float((one - other).abs().mean())

@@ -35,7 +35,7 @@ def load(name: str, source: Path, checkpoint: Path) -> Any:
     elif name.startswith(("gptq", "awq", "auto-round")):
         settings["dtype"] = torch.float16
     model = AutoModelForCausalLM.from_pretrained(checkpoint, **settings)
-    return model.dequantize(torch.float32) if name.startswith("bnb") else model
+    return model.dequantize(torch.float32).float() if name.startswith("bnb") else model
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def gptqmodel(source: Path, target: Path, **settings: Any) -> None:
 def llama_cpp(source: Path, target: Path, kind: str, *, tiny: bool = False) -> None:
     """llama.cpp's converter, of which auto-round carries a copy, and then its `llama-quantize`.
 
-    A `tiny` model has SmolLM's tokenizer in place of its family's, and is kept in BF16 too.
+    A `tiny` model has SmolLM's tokenizer in place of its family's, and comes in BF16 and F32 too.
     """
     import auto_round
     import gguf
@@ -84,10 +84,15 @@ def llama_cpp(source: Path, target: Path, kind: str, *, tiny: bool = False) -> N
         converter.set_vocab, converter.no_mtp = converter._set_vocab_gpt2, True
         converter.get_vocab_base_pre = lambda *_: "smollm"
     converter(source, gguf.LlamaFileType.MOSTLY_BF16, whole).write()
-    if kind != "BF16":
-        subprocess.run(["llama-quantize", whole, target / f"model-{kind}.gguf", kind], check=True)
-        if not tiny:
-            whole.unlink()
+    if kind == "BF16":
+        return
+    subprocess.run(["llama-quantize", whole, quantised := target / f"model-{kind}.gguf", kind], check=True)
+    if tiny:
+        subprocess.run(
+            ["llama-quantize", "--allow-requantize", quantised, target / "model-F32.gguf", "F32"], check=True
+        )
+    else:
+        whole.unlink()
 
 
 def peft(source: Path, target: Path, **settings: Any) -> None:

@@ -110,7 +110,7 @@ class _Adapted(nn.Module):
     def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.base = base
-        self.down = nn.Buffer(update.down.read().to(device, dtype))
+        self.down = nn.Buffer(update.down.read().to(device, dtype, copy=True))
         self.up = nn.Buffer((update.up.read().float() * update.scale).to(device, dtype))
 
 

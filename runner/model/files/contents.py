@@ -73,9 +73,9 @@ def _open_folder(folder: Path, adapter: Adapter | None, trust: bool) -> Checkpoi
     held = tuple(map(_hold, (folder / "config.json", *paths)))
     whole = read_config(folder, trust)
     stated = read_json(folder / "config.json")
-    scheme = find_scheme(stated)
     # A pickle that has not been downloaded is empty.
     stored = open_tensors(paths) if any(it.suffix != ".bin" or it.stat().st_size for it in paths) else None
+    scheme = find_scheme(stated, stored or ())
     has_head = any(name.endswith("lm_head.weight") for name in stored or ())
     config = whole if scheme.is_foreign else language_config(whole, has_head=has_head)
     skeleton = _skeleton(config, adapter, trust, scheme)

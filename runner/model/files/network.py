@@ -47,10 +47,10 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
         if "disk" in device_map.values():
             settings["offload_folder"] = tempfile.mkdtemp(prefix="llm-runner-offload-")
             cleanup.callback(shutil.rmtree, settings["offload_folder"], ignore_errors=True)
-        stream = WeightStream(skeleton, packing, places.pack)
+        stream = WeightStream(skeleton, packing, places.homes, places.pack)
         if checkpoint.scheme.is_foreign:
             model, report = type(skeleton).from_pretrained(
-                skeleton.name_or_path, config=skeleton.config, **settings
+                skeleton.config.name_or_path, config=skeleton.config, **settings
             )
         else:
             model, report = stream.load(**settings)
@@ -86,11 +86,11 @@ class _Places:
         self._main = min((it for it in self._map.values() if it != _CPU), key=str, default=_CPU)
         self._resident = Packer(packing.target.arithmetic, native=packing.target.native)
         self._offloaded = Packer(packing.target.arithmetic, native=False)
-        self._homes: dict[str, torch.device] = {}  # A tied matrix stays on a GPU if any of its modules does.
+        self.homes: dict[str, torch.device] = {}  # A tied matrix stays on a GPU if any of its modules does.
         for path, names in packing.modules.items():
             for name in names:
-                if self._homes.get(name, _CPU) == _CPU:
-                    self._homes[name] = self._held_on(f"{path}.{name.rpartition('.')[2]}")
+                if self.homes.get(name, _CPU) == _CPU:
+                    self.homes[name] = self._held_on(f"{path}.{name.rpartition('.')[2]}")
 
     def runs_on(self, module: str) -> torch.device:
         device = self._held_on(f"{module}.weight")
@@ -98,7 +98,7 @@ class _Places:
 
     def pack(self, name: str, stack: list[Weights], quantization: str) -> Matrix:
         packer = self._offloaded if self._is_offloaded(name) else self._resident
-        return packer.pack(stack, self._homes[name], quantization)
+        return packer.pack(stack, self.homes[name], quantization)
 
     def install(self, model: Any, skeleton: Any, matrices: Mapping[str, Matrix]) -> None:
         hooks = []
@@ -114,7 +114,7 @@ class _Places:
                 )
                 hooks.append((packed, hook))
             elif path in self._map and len(set(self._map.values())) > 1:
-                hooks.append((packed, AlignDevicesHook(self._homes[names[0]])))
+                hooks.append((packed, AlignDevicesHook(self.homes[names[0]])))
         for packed, hook in hooks:  # Afterwards, since a hook takes away weights that may be shared.
             add_hook_to_module(packed, hook)
 
@@ -130,7 +130,7 @@ class _Places:
         return PackedEmbedding(matrices[0], None if scale is None else float(scale))
 
     def _is_offloaded(self, name: str) -> bool:
-        return self._homes[name] == _CPU != self._main
+        return self.homes[name] == _CPU != self._main
 
     def _held_on(self, parameter: str) -> torch.device:
         owners = [key for key in self._map if not key or f"{parameter}.".startswith(f"{key}.")]

@@ -85,6 +85,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = Fa
         with init_empty_weights(include_buffers=False):
             skeleton = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         skeleton.tie_weights()
+        skeleton.config.name_or_path = config.name_or_path  # which a part of the configuration may lack
         if not as_stored:
             drop_towers(skeleton)
     return skeleton

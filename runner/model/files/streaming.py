@@ -36,9 +36,12 @@ _PROGRESS_SECONDS = 5.0
 class WeightStream:
     """One loading of a model. A packed parameter is left a stub, and its matrix is put in `matrices`."""
 
-    def __init__(self, skeleton: Any, packing: Packing, pack: Pack) -> None:
+    def __init__(
+        self, skeleton: Any, packing: Packing, homes: Mapping[str, torch.device], pack: Pack
+    ) -> None:
+        """`homes` has the device of each matrix."""
         self.matrices: dict[str, Matrix] = {}
-        self._skeleton, self._packing, self._pack = skeleton, packing, pack
+        self._skeleton, self._packing, self._homes, self._pack = skeleton, packing, homes, pack
         # Each packed parameter, and the matrix that it goes into.
         self._owners = {
             part: name for name, plan in packing.matrices.items() for part in (name, plan.bias) if part
@@ -100,9 +103,11 @@ class WeightStream:
         if name in self._packing.matrices:
             return source if isinstance(source, Coded) else source.read()
         if not isinstance(source, Coded):
-            return source.read().to(device, dtype)
+            return source.read().to(device, dtype, copy=True)
         shape = MatrixShape.of(self._skeleton, name)
-        dense = torch.stack([weights.dense().to(device, dtype) for weights in source.read(shape.inputs)])
+        dense = torch.stack(
+            [weights.dense().to(device, dtype) for weights in source.read(shape.inputs, device)]
+        )
         return (dense.mT if shape.is_transposed else dense).reshape(self._skeleton.state_dict()[name].shape)
 
     def _receive(self, name: str, value: Tensor | Coded) -> None:
@@ -116,7 +121,7 @@ class WeightStream:
             return
         stored, shape = self._arrived.pop(name), plan.shape
         if isinstance(stored, Coded):
-            stack = stored.read(shape.inputs)
+            stack = list(stored.read(shape.inputs, self._homes[name]))
         else:
             stored = stored.mT if shape.is_transposed else stored
             stack = [Weights(values) for values in stored.view(shape.count, shape.outputs, shape.inputs)]

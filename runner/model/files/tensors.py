@@ -1,11 +1,13 @@
 """A checkpoint's tensors: described by their files' headers, and read one at a time."""
 
+import contextlib
+import json
 import math
+import mmap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from runner.model.files.checkpoint import damaged
 
+_POPULATE_READ = 22  # Linux's advice to map every page now, which Python has no name for
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -35,7 +38,7 @@ class Stored:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[], Tensor]
+    read: Callable[[], Tensor]  # The result may be mapped from the file: copy whatever is to be kept.
 
     @property
     def nbytes(self) -> int:
@@ -53,17 +56,34 @@ def open_tensors(files: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
+def stored_at(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
+    return Stored(shape, dtype, partial(_map, path, offset, shape, dtype))
+
+
+def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Each tensor is mapped alone, so that its pages stop counting as ours as soon as it is freed."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype)
+    start = offset % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        region = mmap.mmap(file.fileno(), start + size, offset=offset - start, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(OSError):
+        region.madvise(_POPULATE_READ)
+    octets = torch.frombuffer(region, dtype=torch.uint8, offset=start)
+    return (octets.clone() if offset % dtype.itemsize else octets).view(dtype).view(shape)
+
+
 def _open_safetensors(path: Path) -> dict[str, Stored]:
-    # Not mapped: pages that had been read would count as ours until the whole file was done with.
-    file: Any = safe_open(path, framework="pt", backend="pread")
-    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    # The library checks the header against the file, but does not tell where a tensor lies.
+    with safe_open(path, framework="pt", backend="pread"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
     return {
-        name: Stored(
-            tuple(header.get_shape()),
-            _DTYPES.get(header.get_dtype(), torch.uint8),
-            partial(file.get_tensor, name),
+        name: stored_at(
+            path, start + it["data_offsets"][0], tuple(it["shape"]), _DTYPES.get(it["dtype"], torch.uint8)
         )
-        for name, header in headers.items()
+        for name, it in header.items()
     }
 
 
@@ -72,7 +92,7 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
         can_map = file.read(2) == b"PK"  # torch's oldest format is not a zip file
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     return {
-        name: Stored(tuple(tensor.shape), tensor.dtype, tensor.clone)
+        name: Stored(tuple(tensor.shape), tensor.dtype, tensor.detach)
         for name, tensor in state.items()
         if isinstance(tensor, Tensor)
     }

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from runner.kernels.weights import Weights
-from runner.model.formats.coded import Source, fold, group_size, is_usable_group, unpack, with_zero_points
+from runner.model.formats.coded import Source, fold, group_size, is_usable_group, with_zero_points
 
 
 def obstacle(settings: Mapping[str, Any]) -> str | None:
@@ -19,8 +20,6 @@ def obstacle(settings: Mapping[str, Any]) -> str | None:
 
 
 def read(tensors: dict[str, Source], settings: Mapping[str, Any]) -> None:
-    if any(name.endswith(".act.scales") for name in tensors):
-        raise ValueError("AWQ's scaled activations are not supported")
     fold(tensors, (".qweight", ".scales", ".qzeros"), partial(_decode, settings.get("group_size") or 0))
 
 
@@ -34,4 +33,6 @@ def _decode(stated_group: int, parts: Mapping[str, Tensor], inputs: int) -> Weig
 
 def _by_output(words: Tensor) -> Tensor:
     """A word holds the four even outputs of its eight, and then the odd ones."""
-    return unpack(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
+    octets = words.mT.contiguous().view(torch.uint8).view(words.shape[1], -1, 2, 2).permute(0, 3, 2, 1)
+    octets = octets.contiguous()  # [outputs / 8, which byte of its half, even or odd, inputs]
+    return torch.stack([octets & 15, octets >> 4], dim=2).flatten(0, 3)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.weights import GROUP_STEP, Weights
-from runner.model.formats.coded import Source, fold
+from runner.model.formats.coded import Source, fold, unpack
 
 _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
 _NESTED = (".nested_absmax", ".nested_quant_map")
@@ -30,9 +30,9 @@ def _decode_int8(parts: Mapping[str, Tensor], inputs: int) -> Weights:
 
 def _decode_4bit(parts: Mapping[str, Tensor], inputs: int) -> Weights:
     pairs, peaks = parts[""].flatten().view(torch.uint8), parts[".absmax"]
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()
+    codes = unpack(pairs >> 4 | pairs << 4, 4)  # Here the first code is the higher.
     if _NESTED[0] in parts and not peaks.is_meta:  # Double quantisation: the peaks are codes too.
-        state = json.loads(next(parts[name] for name in _STATES if name in parts).numpy().tobytes())
+        state = json.loads(next(parts[name] for name in _STATES if name in parts).cpu().numpy().tobytes())
         factors = parts[_NESTED[0]].repeat_interleave(state["nested_blocksize"])[: len(peaks)]
         peaks = parts[_NESTED[1]][peaks.long()] * factors + state["nested_offset"]
 

@@ -1,6 +1,6 @@
 """A quantised matrix that is still in its file, and what the formats that store one have in common."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -19,13 +19,13 @@ Decode = Callable[[Mapping[str, Tensor], int], Weights]
 class Coded:
     """One matrix, or one for each expert. Packed codes hide its number of inputs, so the model gives it."""
 
-    read: Callable[[int], list[Weights]]
+    read: Callable[[int, torch.device], Iterator[Weights]]  # decoded on that device, which a GPU does faster
     outline: Callable[[int], list[Weights]]  # the same in meta tensors, from the headers alone
     nbytes: int
 
     def map(self, change: Callable[[Weights], Weights]) -> "Coded":
         return Coded(
-            lambda inputs: [change(weights) for weights in self.read(inputs)],
+            lambda inputs, device: map(change, self.read(inputs, device)),
             lambda inputs: [change(weights) for weights in self.outline(inputs)],
             self.nbytes,
         )
@@ -39,9 +39,10 @@ def coded(parts: Mapping[str, Stored], decode: Decode, *, stacked: bool = False)
     count = next(iter(parts.values())).shape[0] if stacked else 1
     headers = tuple((name, part.shape[stacked:], part.dtype) for name, part in parts.items())
 
-    def read(inputs: int) -> list[Weights]:
+    def read(inputs: int, device: torch.device) -> Iterator[Weights]:
         tensors = {name: part.read() if stacked else part.read()[None] for name, part in parts.items()}
-        return [decode({name: it[index] for name, it in tensors.items()}, inputs) for index in range(count)]
+        for index in range(count):
+            yield decode({name: it[index].to(device) for name, it in tensors.items()}, inputs).to(device)
 
     nbytes = sum(part.nbytes for part in parts.values())
     return Coded(read, lambda inputs: [_outline(decode, headers, inputs)] * count, nbytes)
@@ -67,7 +68,7 @@ def fold(tensors: dict[str, Source], ends: Sequence[str], decode: Decode, become
 
 def stack(experts: Sequence[Coded]) -> Coded:
     return Coded(
-        lambda inputs: [weights for expert in experts for weights in expert.read(inputs)],
+        lambda inputs, device: (weights for expert in experts for weights in expert.read(inputs, device)),
         lambda inputs: [weights for expert in experts for weights in expert.outline(inputs)],
         sum(expert.nbytes for expert in experts),
     )
@@ -82,7 +83,7 @@ def join(parts: Sequence[Coded], *, interleaved: bool = False) -> Coded:
         return [one(experts[0])] * len(experts)
 
     return Coded(
-        lambda inputs: list(map(one, zip(*(part.read(inputs) for part in parts), strict=True))),
+        lambda inputs, device: map(one, zip(*(part.read(inputs, device) for part in parts), strict=True)),
         outline,
         sum(part.nbytes for part in parts),
     )
@@ -93,7 +94,10 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     if bits not in (4, 8):
         raise ValueError(f"codes of {bits} bits are not supported")
     octets = packed.contiguous().view(torch.uint8)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+    if bits == 8:
+        return octets
+    pairs = octets.short()  # Several times faster than stacking the halves.
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def group_size(inputs: int, groups: int, stated: Iterable[int]) -> int:
@@ -117,10 +121,11 @@ def with_zero_points(weights: Weights, zeros: Tensor) -> Weights:
 
 def with_group_index(weights: Weights, index: Tensor) -> Weights:
     """Activation order: `index` has each input's group. Sorting by it brings each group together."""
-    groups, order = index.long().sort(stable=True)
-    if not index.is_meta and not groups.equal(torch.arange(weights.inputs) // weights.group):
+    usual = torch.arange(weights.inputs, device=index.device) // weights.group
+    groups, order = index.long().where(index >= 0, usual).sort(stable=True)  # -1 where none was worked out
+    if not index.is_meta and not groups.equal(usual):
         raise ValueError("its group index does not give each group the same number of inputs")
-    return replace(weights, values=weights.values[:, order], order=order)
+    return replace(weights, values=weights.values.gather(1, order.expand(weights.outputs, -1)), order=order)
 
 
 @lru_cache(maxsize=64)

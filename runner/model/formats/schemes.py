@@ -1,6 +1,6 @@
 """Chooses who reads a checkpoint's quantised weights: a module here, another package, or nobody."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -46,8 +46,8 @@ class Scheme:
         return folded
 
 
-def find_scheme(config: Mapping[str, Any]) -> Scheme:
-    """From the contents of config.json. Raises ModelLoadError if nothing installed can read the scheme."""
+def find_scheme(config: Mapping[str, Any], tensors: Iterable[str] = ()) -> Scheme:
+    """From config.json and the tensors' names. Raises ModelLoadError if nothing installed can read it."""
     settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
         "quantization_config"
     )
@@ -61,6 +61,8 @@ def find_scheme(config: Mapping[str, Any]) -> Scheme:
         obstacle = reader and reader.obstacle(settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelLoadError(f"config.json's quantization_config is malformed ({summary(error)})") from error
+    if any(tensor.endswith(".act.scales") for tensor in tensors):  # AWQ, of models without a gate
+        obstacle = "scaled activations"
     if reader and not obstacle:
         return Scheme(name, reader, settings)
     _require_package(f"{name} with {obstacle}" if obstacle else name, settings)

@@ -21,8 +21,14 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 def _spread(octets: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes hold `run` values in their lowest `bits`, the next `run` above those, and so on."""
-    runs = octets.unflatten(-1, (-1, run))
-    return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-2).flatten(-3)
+    runs, mask = octets.unflatten(-1, (-1, run)), 2**bits - 1
+    if run % 8 == 0:  # Eight bytes at a time.
+        runs, mask = (
+            runs.clone(memory_format=torch.contiguous_format).view(torch.int64),
+            mask * 0x0101010101010101,
+        )
+    shifts = torch.arange(0, 8, bits, dtype=runs.dtype, device=runs.device)
+    return (runs[..., None, :] >> shifts[:, None]).bitwise_and_(mask).view(torch.uint8).flatten(-3)
 
 
 def _five_bits(octets: Tensor) -> Tensor:
@@ -128,5 +134,5 @@ def _widen(kind: gguf.GGMLQuantizationType, parts: Mapping[str, Tensor], inputs:
     values = blocks.new_empty(shape, dtype=torch.float16)
     if not blocks.is_meta:
         for rows, wide in zip(blocks.flatten(1).split(1024), values.split(1024), strict=True):
-            wide.copy_(torch.from_numpy(gguf.dequantize(rows.numpy(), kind)))
+            wide.copy_(torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind)))
     return Weights(values)

@@ -1,10 +1,8 @@
 """Opens a GGUF model: its settings, its tensors and its tokenizer."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.errors import ModelLoadError
 from runner.model.files.checkpoint import damaged
-from runner.model.files.tensors import Stored
+from runner.model.files.tensors import Stored, stored_at
 from runner.model.formats.coded import Source, coded
 from runner.model.formats.gguf import blocks
 from runner.model.formats.gguf.config import read_settings, require_architecture
@@ -132,12 +130,4 @@ def _stored(path: Path, entry: TensorEntry) -> Stored:
     if dtype == torch.uint8:
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         shape = (*(shape[:-1] or (1,)), shape[-1] // weights, size)
-    return Stored(shape, dtype, partial(_read, path, entry.offset, shape, dtype))
-
-
-def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    octets = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
-    with path.open("rb") as file:
-        file.seek(offset)
-        file.readinto(octets.numpy().data)
-    return octets.view(dtype).view(shape)
+    return stored_at(path, entry.offset, shape, dtype)

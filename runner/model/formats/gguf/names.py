@@ -91,7 +91,7 @@ def _changed(source: Source, change: Callable[[Tensor], Tensor]) -> Source:
 def _reordered(weights: Weights, order: Tensor) -> Weights:
     if weights.scales is None:
         return Weights(weights.values[:, order.argsort()])
-    return replace(weights, order=order)
+    return replace(weights, order=order.to(weights.values.device))
 
 
 def _joined(parts: Sequence[Source], *, interleaved: bool) -> Source:
