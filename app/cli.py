@@ -13,6 +13,9 @@ from app.flags import NEEDLESS_FLAGS, AlsoVllm, short_errors, with_flags
 from app.settings import EngineSettings, ModelSettings, Settings, load_settings
 
 Model = Annotated[str | None, typer.Argument(help="A hub id or a folder; the same as MODEL_ID.")]
+SelfTest = Annotated[
+    bool, typer.Option("--self-test", help="Also run each fast path against its reference, and time it.")
+]
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -49,17 +52,22 @@ def serve(context: typer.Context, model: Model = None, **flags: Any) -> None:
 
 @cli.command(cls=AlsoVllm)
 @with_flags(ModelSettings, EngineSettings)
-def check(model: Model = None, **flags: Any) -> None:
+def check(model: Model = None, self_test: SelfTest = False, **flags: Any) -> None:
     """Check torch, CUDA, each device and bitsandbytes, and whether a named model fits."""
     with short_errors():
         settings = _settings(model, flags)
         named = settings.model_id if "model_id" in settings.model_fields_set else None
-        findings = runner.check_machine(named, **settings.load_options())
-    width = max(len(finding.name) for finding in findings)
-    for finding in findings:
-        mark = typer.style("ok  ", fg="green") if finding.ok else typer.style("FAIL", fg="red")
-        typer.echo(f"{mark}  {finding.name:<{width}}  {finding.detail}")
-    if not all(finding.ok for finding in findings):
+        findings = (runner.run_self_test if self_test else runner.check_machine)(
+            named, **settings.load_options()
+        )
+        width, failures = 0 if self_test else max(len(finding.name) for finding in findings), 0
+        for finding in findings:
+            mark = typer.style("ok  ", fg="green") if finding.ok else typer.style("FAIL", fg="red")
+            typer.echo(f"{mark}  {finding.name:<{width}}  {finding.detail}")
+            failures += not finding.ok
+    if failures:
+        if self_test:
+            typer.echo(f"{failures} failed. To report that, copy all of the above into the ticket.")
         raise typer.Exit(1)
 
 

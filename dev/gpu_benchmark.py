@@ -1,6 +1,6 @@
-"""Run the `gpu` tests, then time a random-weight model of Llama-3.1-8B's shape. Nothing is downloaded.
+"""Run the `gpu` tests, then time random-weight models: Llama-3.1-8B's shape, and a mixture of experts.
 
-python -m dev.gpu_benchmark            on a GPU with 40 GB or more; writes 16 GB to a temporary folder
+python -m dev.gpu_benchmark            on a GPU with 40 GB or more; writes 16 GB to a temporary folder, twice
 python -m dev.gpu_benchmark --tiny     a small model on any machine, to check this script
 """
 
@@ -8,28 +8,34 @@ import argparse
 import logging
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
 
-from runner import LLMPipeline, SamplingParams
+from dev.results import say
+from runner import LLMPipeline, Reply, SamplingParams
+from runner.model.files.synthetic import ModelShape, save_random_model
 
 T = TypeVar("T")
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STREAMS = 64
+_ON_GPU = re.compile(r"mark\.gpu|def test_\w+\(\s*gpu\b")  # the marker, or the fixture as first argument
+GREEDY, TOP_P = {"temperature": 0.0}, {"temperature": 0.8, "top_p": 0.9}
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Scale:
-    """A model's shape, and the longest prompt and reply that it is given."""
+    """A dense model and a mixture of experts, and the longest prompt and reply that they are given."""
 
-    layers: int
-    heads: int
-    kv_heads: int
-    hidden: int
-    intermediate: int
-    vocab: int
+    dense: ModelShape
+    mixture: ModelShape
     longest: int
     cache_bytes: int | None = None
 
@@ -56,42 +58,26 @@ class Scale:
         draw = random.Random(seed)
         lengths = range(self.longest // 16, self.longest + 1)
         return [
-            Request(draw.choices(range(self.vocab), k=draw.choice(lengths)), draw.choice(lengths))
+            Request(draw.choices(range(self.dense.vocab), k=draw.choice(lengths)), draw.choice(lengths))
             for _ in range(count)
         ]
 
 
-LLAMA_8B = Scale(layers=32, heads=32, kv_heads=8, hidden=4096, intermediate=14336, vocab=128256, longest=1024)
-TINY = Scale(
-    layers=2, heads=4, kv_heads=2, hidden=64, intermediate=128, vocab=512, longest=32, cache_bytes=2**26
+FULL = Scale(
+    ModelShape(layers=32, heads=32, kv_heads=8, hidden=4096, intermediate=14336, vocab=128256),
+    ModelShape(layers=12, heads=16, kv_heads=4, hidden=2048, intermediate=768, vocab=128256, experts=128),
+    longest=1024,
 )
+_TINY = ModelShape(layers=2, heads=4, kv_heads=2, hidden=64, intermediate=128, vocab=512)
+TINY = Scale(_TINY, replace(_TINY, experts=8), longest=32, cache_bytes=2**26)
 
 
 def run_gpu_tests() -> bool:
     """Collects only the files that have such tests, since the others may import packages that are missing."""
-    files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text())
+    files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if _ON_GPU.search(path.read_text()))
     return (
         subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *files], cwd=ROOT).returncode == 0
     )
-
-
-def save_model(folder: str, scale: Scale) -> None:
-    config = transformers.LlamaConfig(
-        num_hidden_layers=scale.layers,
-        num_attention_heads=scale.heads,
-        num_key_value_heads=scale.kv_heads,
-        hidden_size=scale.hidden,
-        intermediate_size=scale.intermediate,
-        vocab_size=scale.vocab,
-        max_position_embeddings=8192,
-        eos_token_id=None,
-    )
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"▁w{token}": token for token in range(scale.vocab)}, "▁w0"))
-    words.decoder = decoders.Metaspace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -122,30 +108,80 @@ def throughput(serve: Callable[[list[Request]], list[int]], scale: Scale) -> flo
     return sum(request.new_tokens for request in requests) / elapsed
 
 
-def _greedy(new_tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+def _params(new_tokens: int, sampling: dict[str, Any]) -> SamplingParams:
+    return SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling)
 
 
-def time_runner(folder: str, scale: Scale) -> tuple[float, float, float]:
-    """One stream's tokens a second and bytes of weights read a second, then the crowd's tokens a second."""
-    with LLMPipeline(folder, dtype="bfloat16", speculation="off", kv_cache_bytes=scale.cache_bytes) as llm:
-        print(f"llm-runner's kernels: {', '.join(llm.info.kernels)}", flush=True)
+def _pipeline(folder: str, scale: Scale) -> LLMPipeline:
+    llm = LLMPipeline(folder, dtype="bfloat16", speculation="off", kv_cache_bytes=scale.cache_bytes)
+    say(f"llm-runner's kernels: {', '.join(llm.info.kernels)}")
+    return llm
 
-        def serve(requests: list[Request]) -> list[int]:
-            params = [_greedy(request.new_tokens) for request in requests]
-            replies = llm.generate_batch([request.prompt for request in requests], params)
-            return [len(reply.token_ids) for reply in replies]
 
-        crowd = throughput(serve, scale)
-        chunks = iter(llm.stream(list(range(scale.longest // 8)), _greedy(257)))
-        next(chunks)  # the prompt's step
-        alone = 256 / seconds(lambda: list(chunks))
-        embedding_bytes = 2 * scale.vocab * scale.hidden  # a step reads only one of its rows
-        return alone, alone * (llm.info.weight_bytes - embedding_bytes), crowd
+def alone(llm: LLMPipeline, scale: Scale) -> float:
+    """One stream's tokens a second, after its prompt."""
+    chunks = iter(llm.stream(list(range(scale.longest // 8)), _params(257, GREEDY)))
+    next(chunks)
+    return 256 / seconds(lambda: list(chunks))
+
+
+def crowd(llm: LLMPipeline, scale: Scale, sampling: dict[str, Any]) -> float:
+    def serve(requests: list[Request]) -> list[int]:
+        each = [
+            llm.prepare(it.prompt, _params(it.new_tokens, sampling), cache_prompt=False) for it in requests
+        ]
+        return [len(Reply.from_chunks(stream).token_ids) for stream in llm.submit_all(each)]
+
+    return throughput(serve, scale)
+
+
+def staggered(llm: LLMPipeline, scale: Scale, tokens_per_second: float) -> str:
+    """Requests come at random moments, asking for so many tokens a second, and each has a reading thread."""
+    requests, draw = scale.requests(2 * STREAMS, seed=2), random.Random(0)
+    rate = tokens_per_second / statistics.mean(request.new_tokens for request in requests)
+    start = time.perf_counter()
+    arrivals = accumulate((draw.expovariate(rate) for _ in requests), initial=start)
+
+    def read(request: Request, arrival: float) -> list[float]:
+        time.sleep(max(0.0, arrival - time.perf_counter()))
+        stream = llm.stream(request.prompt, _params(request.new_tokens, TOP_P))
+        return [arrival, *(time.perf_counter() for _ in stream)]
+
+    with ThreadPoolExecutor(len(requests)) as readers:
+        timelines = list(readers.map(read, requests, arrivals))
+    firsts = [1000 * (times[1] - times[0]) for times in timelines]
+    longest = max(1000 * (later - earlier) for times in timelines for earlier, later in pairwise(times[1:]))
+    speed = statistics.median((len(times) - 1) / (times[-1] - times[0]) for times in timelines)
+    return (
+        f"{rate:.1f} requests/s: first token in {statistics.median(firsts):,.0f} ms (median) to "
+        f"{max(firsts):,.0f} ms, a median reader gets {speed:,.0f} tokens/s, longest gap {longest:,.0f} ms"
+    )
+
+
+def time_dense(folder: str, scale: Scale, bandwidth: float) -> float:
+    """Returns the greedy crowd's tokens a second."""
+    with _pipeline(folder, scale) as llm:
+        greedy, speed = crowd(llm, scale, GREEDY), alone(llm, scale)
+        embedding_bytes = 2 * scale.dense.vocab * scale.dense.hidden  # a step reads only one of its rows
+        share = speed * (llm.info.weight_bytes - embedding_bytes) / bandwidth
+        say(f"1 stream: {speed:,.1f} tokens/s, {share:.0%} of memory bandwidth")
+        say(f"{STREAMS} streams: {greedy:,.0f} tokens/s")
+        top_p = crowd(llm, scale, TOP_P)
+        say(f"{STREAMS} streams with top-p: {top_p:,.0f} tokens/s, {top_p / greedy:.2f} times greedy")
+        say(f"staggered at half of that load, {staggered(llm, scale, top_p / 2)}")
+    return greedy
+
+
+def time_mixture(folder: str, scale: Scale) -> float:
+    with _pipeline(folder, scale) as llm:
+        greedy = crowd(llm, scale, GREEDY)
+        say(f"1 stream: {alone(llm, scale):,.1f} tokens/s\n{STREAMS} streams: {greedy:,.0f} tokens/s")
+    return greedy
 
 
 def _load(folder: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=DEVICE)
+    settings = {"dtype": torch.bfloat16, "device_map": DEVICE, "use_kernels": False}  # those are downloads
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **settings)
 
 
 def time_padded_generate(folder: str, scale: Scale) -> float:
@@ -185,17 +221,21 @@ def isolated(function: Callable[..., T], *arguments: object) -> T:
         return process.submit(function, *arguments).result()
 
 
-def benchmark(folder: str, scale: Scale) -> None:
-    isolated(save_model, folder, scale)
+def benchmark(scale: Scale) -> None:
     bandwidth = isolated(memory_bandwidth)
-    print(f"memory bandwidth (copy): {bandwidth / 1e9:,.0f} GB/s", flush=True)
-    alone, read, crowd = isolated(time_runner, folder, scale)
-    print(f"1 stream: {alone:,.1f} tokens/s, {read / bandwidth:.0%} of memory bandwidth")
-    print(f"{STREAMS} streams: {crowd:,.0f} tokens/s", flush=True)
+    say(f"memory bandwidth (copy): {bandwidth / 1e9:,.0f} GB/s")
     peers = {"padded generate()": time_padded_generate, "continuous batching": time_continuous_batching}
-    for name, time_peer in peers.items():
-        peer = isolated(time_peer, folder, scale)
-        print(f"{crowd / peer:.2f} times transformers' {name} ({peer:,.0f} tokens/s)", flush=True)
+    for title, shape, time_ours in (
+        ("dense", scale.dense, partial(time_dense, bandwidth=bandwidth)),
+        ("mixture of experts", scale.mixture, time_mixture),
+    ):
+        say(f"\n{title}")
+        with tempfile.TemporaryDirectory() as folder:
+            isolated(save_random_model, folder, shape, DEVICE)
+            ours = isolated(time_ours, folder, scale)
+            for name, time_peer in peers.items():
+                peer = isolated(time_peer, folder, scale)
+                say(f"greedy, {ours / peer:.2f} times transformers' {name} ({peer:,.0f} tokens/s)")
 
 
 def main() -> None:
@@ -211,9 +251,8 @@ def main() -> None:
     passed = arguments.only == "benchmark" or run_gpu_tests()
     if arguments.only != "tests":
         card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-        print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            benchmark(folder, TINY if arguments.tiny else LLAMA_8B)
+        say(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
+        benchmark(TINY if arguments.tiny else FULL)
     sys.exit(0 if passed else "some gpu tests failed")
 
 

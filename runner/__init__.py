@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from runner.model.machine import check_machine
     from runner.pipeline import LLMPipeline
     from runner.request import Request
+    from runner.self_test import run_self_test
     from runner.state.context import Context
     from runner.state.slots import Slot
     from runner.stream import Stream
@@ -39,6 +40,7 @@ _LAZY = {
     "Stream": "runner.stream",
     "check_machine": "runner.model.machine",
     "download_model": "runner.model.files.download",
+    "run_self_test": "runner.self_test",
 }
 
 __all__ = [
@@ -69,6 +71,7 @@ __all__ = [
     "Usage",
     "check_machine",
     "download_model",
+    "run_self_test",
 ]
 
 

@@ -1,5 +1,6 @@
 """Models that many tests share. The `gpu` tests load this file too, so it imports no HTTP package."""
 
+import gc
 from contextlib import ExitStack
 
 import pytest
@@ -24,11 +25,14 @@ def cards():
 
     if torch.version.cuda:
         pytest.skip("simulated cards need the CPU build of torch")
+    gc.freeze()  # Each load collects twice, which takes a second with all that pytest holds.
     with ExitStack() as stack:
+        stack.callback(gc.unfreeze)
+        machine = stack.enter_context(ExitStack())
 
         def install(*cards):
-            stack.close()
-            return stack.enter_context(simulated(*cards))
+            machine.close()
+            return machine.enter_context(simulated(*cards))
 
         yield install
 

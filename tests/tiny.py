@@ -11,6 +11,14 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Llama-3.1-8B's configuration, where it is not the default. Only for planning.
+LLAMA_8B = {
+    "vocab_size": 128_256,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "dtype": "bfloat16",
+}
 
 _COMMON = {
     "vocab_size": 272,  # wider than the tokenizer's 259

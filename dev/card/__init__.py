@@ -8,9 +8,14 @@ arithmetic at once, but the launch ends later, on the card's clock, and the host
 after it has waited for them. Using them sooner is a `CardFault`, however long ago the launch ended.
 """
 
-from dev.card import products  # noqa: F401  (registers its stand-ins)
+from contextlib import suppress
+
 from dev.card.api import simulated
 from dev.card.machine import CardFault, Machine
 from dev.card.memory import Card
+
+# These register stand-ins for kernels that an earlier commit, such as dev.host_cost's, does not have.
+with suppress(ModuleNotFoundError):
+    from dev.card import products, recurrences  # noqa: F401
 
 __all__ = ["Card", "CardFault", "Machine", "simulated"]

@@ -19,6 +19,7 @@ _FACTORIES = (
     "ones", "ones_like", "rand", "randint", "randn", "randperm", "tensor", "zeros", "zeros_like",
 )  # fmt: skip
 _TorchDevice = torch.device
+_BARE_CUDA = ("cuda", torch.device("cuda"))
 
 
 class _DeviceClass(type):
@@ -34,7 +35,7 @@ class _DeviceClass(type):
 @contextmanager
 def cuda_arguments(machine: Machine, copies: Copies) -> Iterator[None]:
     def indexed(device: Any) -> Any:
-        is_bare = isinstance(device, str | _TorchDevice) and str(device) == "cuda"
+        is_bare = type(device) in (str, _TorchDevice) and device in _BARE_CUDA
         return _named(machine.current.index if is_bare else device)
 
     def reading(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -76,7 +77,9 @@ def _taking_indices(
     def call(*args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = name(kwargs["device"])
-        return function(*(name(arg) if at == place else arg for at, arg in enumerate(args)), **kwargs)
+        if place is not None and place < len(args):
+            args = (*args[:place], name(args[place]), *args[place + 1 :])
+        return function(*args, **kwargs)
 
     return call
 

@@ -36,7 +36,7 @@ class Copies:
         source = torch.as_tensor(source)
         if not target.numel():
             return target
-        with machine.simulating(), torch.inference_mode():
+        with torch.inference_mode():
             queue = machine.queue(machine.card((source if source.is_cuda else target).device))
             if source.is_cuda and target.is_cuda:
                 self._between(queue, target, source)

@@ -4,17 +4,18 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from dev.card.memory import Block, Card, Pool, disguised
 
-KERNEL_SECONDS = 3e-6
+T = TypeVar("T")
+
+KERNEL_SECONDS = 1e-5
 
 
 class CardFault(RuntimeError):  # noqa: N818
@@ -76,7 +77,7 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.index = 0
         self.queues: dict[Card, Queue] = {}
-        self.simulating = False
+        self.began: float | None = None  # simulating, by the stopwatch
 
 
 class Machine:
@@ -92,8 +93,10 @@ class Machine:
         self.syncs: Counter[str] = Counter()
         self.faults: list[str] = []
         self.duration: Callable[[str, Sequence[Any]], float] = lambda name, arguments: KERNEL_SECONDS
-        self.skips: Callable[[Sequence[Launch]], bool] = lambda launches: False  # a graph's arithmetic
-        self.overhead = 0.0  # the processor seconds that simulating has taken
+        # Where this gives seconds for a graph's launches, a replay takes that long and computes nothing.
+        self.hollow: Callable[[Sequence[Launch]], float | None] = lambda launches: None
+        self.stopwatch: Callable[[], float] = time.perf_counter
+        self.overhead = 0.0  # the seconds that simulating has taken, by `stopwatch`
         self.current = _Current()
         self.defaults = {card: Queue(card) for card in cards}
         self.queues = weakref.WeakSet(self.defaults.values())
@@ -108,24 +111,24 @@ class Machine:
 
     def now(self) -> float:
         """The cards' clock, which stands still while the host does their arithmetic."""
-        return time.monotonic() - self.overhead
+        began = self.current.began
+        return time.perf_counter() - self.overhead - (0 if began is None else self.stopwatch() - began)
 
     def busy_seconds(self, card: Card) -> float:
         """How long `card` has worked so far."""
         return card.queued_seconds - max(0.0, self.defaults[card].time - self.now())
 
-    @contextmanager
-    def simulating(self) -> Iterator[None]:
-        """The block's processor time is the simulation's, not the host's."""
-        if self.current.simulating:
-            yield
-            return
-        self.current.simulating, start = True, time.thread_time()
+    def simulate(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function`, whose time is the simulation's and not the host's, but for its waits."""
+        current = self.current
+        if current.began is not None:
+            return function(*args, **kwargs)
+        current.began = self.stopwatch()
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
-            self.current.simulating = False
-            self.overhead += time.thread_time() - start
+            spent, current.began = self.stopwatch() - current.began, None
+            self.overhead += spent
 
     def card(self, device: Any = None) -> Card:
         """The card that an argument of torch's names; the current one for None or a bare "cuda"."""
@@ -187,9 +190,11 @@ class Machine:
         if not self.has_waited(point):
             self.syncs[cause] += 1
         while (left := point.time - self.now()) > 0:
+            start = self.stopwatch()
             time.sleep(left)
-        with self.simulating():
-            self.learn(point)
+            if self.current.began is not None:
+                self.current.began += self.stopwatch() - start
+        self.simulate(self.learn, point)
 
     def has_waited(self, point: Point) -> bool:
         return self._ordered(point.after, None)

@@ -29,7 +29,7 @@ class Pool:
 class Card:
     """One GPU. Its memory is only an account: the host gives pages to what is written."""
 
-    memory: int = 24 * 2**30  # transformers cannot load onto less than 1.2 GiB; make a card small by `taken`
+    memory: int = 24 * 2**30
     taken: int = 0  # by other processes
     capability: tuple[int, int] = (8, 6)
     multiprocessors: int = 82

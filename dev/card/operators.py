@@ -20,7 +20,7 @@ _KERNELS = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFun
 _UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "is_set_to"})
 _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _INDEXERS = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
-_READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _SPOILED_BYTES = 2**16  # larger new tensors are left untouched, so that they take no pages
 
 
@@ -28,8 +28,8 @@ _SPOILED_BYTES = 2**16  # larger new tensors are left untouched, so that they ta
 def cuda_operators(machine: Machine, copies: Copies) -> Iterator[None]:
     """Register a CUDA kernel for every operator. Unlike a dispatch mode, this holds for all threads."""
     own: dict[str, Callable[..., Any]] = {
-        "copy_": copies.copy,
-        "_to_copy": partial(_to_copy, machine, copies),
+        "copy_": partial(machine.simulate, copies.copy),
+        "_to_copy": partial(machine.simulate, _to_copy, machine, copies),
     }
     library = torch.library.Library("aten", "IMPL")
     try:
@@ -48,7 +48,7 @@ def _kernels(machine: Machine) -> dict[str, Callable[..., Any]]:
             if "CPU" in keys:  # It touches no data, so the CPU's kernel serves as it is.
                 kernels[name] = partial(op.redispatch, _CPU_KEYS)
         elif keys or op.overloadpacket.__name__ in STAND_INS:
-            kernels[name] = partial(_dispatch, machine, op)
+            kernels[name] = partial(machine.simulate, _dispatch, machine, op)
     return kernels
 
 
@@ -68,12 +68,10 @@ def _to_copy(
     machine: Machine, copies: Copies, source: Tensor, *, non_blocking: bool = False, **options: Any
 ) -> Tensor:
     device = options.get("device") or source.device
-    with machine.simulating():
-        like = on_host(source) if source.is_cuda else source
-        settings = {name: options[name] for name in ("dtype", "memory_format") if options.get(name)}
-        target = torch.empty_like(like, **settings)
-        if device.type == "cuda":
-            target = machine.allocate(target, machine.card(device))
+    settings = {name: options[name] for name in ("dtype", "memory_format") if options.get(name)}
+    target = torch.empty_like(_to_host(source), **settings)
+    if device.type == "cuda":
+        target = machine.allocate(target, machine.card(device))
     return copies.copy(pinned(target) if non_blocking and target.is_cpu else target, source, non_blocking)
 
 
@@ -81,17 +79,12 @@ def _dispatch(machine: Machine, op: Any, *args: Any, **kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
     if name in _INDEXERS:
         args = _indices_beside(*args)
-    with machine.simulating():
-        card = _card_of(machine, op, args, kwargs)
-        result = _launch(machine, card, op, args, kwargs) if card else _make_on_host(op, args, kwargs)
-    if card and _reads_values(op, args, kwargs):
+    if not (card := _card_of(machine, op, args, kwargs)):  # such as `zeros_like(on_a_card, device="cpu")`
+        return op(*map(_to_host, args), **kwargs)
+    result = _launch(machine, card, op, args, kwargs)
+    if _reads_values(op, args, kwargs):
         machine.synchronize(machine.queue(card), name)
     return result
-
-
-def _make_on_host(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Such as `zeros_like(on_a_card, device="cpu")`."""
-    return op(*map(_to_host, args), **kwargs)
 
 
 def _launch(machine: Machine, card: Card, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -100,7 +93,7 @@ def _launch(machine: Machine, card: Card, op: Any, args: Sequence[Any], kwargs: 
     changed = [values[each] for each in _changed(op) if values.get(each) is not None]
     writes = [block_of(tensor) for tensor in _tensors(changed)]
     reads = [block_of(tensor) for tensor in _tensors(values.values()) if tensor.is_cuda]
-    with torch.inference_mode():
+    with torch._C._InferenceMode(True):
         hosted = {key: _to_host(value) for key, value in values.items()}
         keywords = {key: hosted[key] for key in kwargs} | ({"device": _CPU} if "device" in kwargs else {})
         positional = _with_tensors(op, list(hosted.values())[: len(args)])
@@ -170,16 +163,21 @@ def _reads_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if op.overloadpacket.__name__ in _INDEXERS:
         masks = any(index is not None and index.dtype == torch.bool for index in args[1])
         return masks and not _is_masked_fill(args[1], args[2:])
-    return any(tag in op.tags for tag in _READS_VALUES) and kwargs.get("output_size") is None
+    return not _READS_VALUES.isdisjoint(op.tags) and kwargs.get("output_size") is None
 
 
 def _with_tensors(op: Any, args: list[Any]) -> list[Any]:
     """torch hands some tensors of no dimensions to Python as numbers, and most operators refuse those."""
     if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
-        for place, argument in enumerate(op._schema.arguments[: len(args)]):
-            if isinstance(args[place], int | float) and argument.type == torch._C.TensorType.get():
-                args[place] = torch.tensor(args[place])
+        for place, value in enumerate(args):
+            if isinstance(value, int | float) and place in _tensor_places(op):
+                args[place] = torch.tensor(value)
     return args
+
+
+@cache
+def _tensor_places(op: Any) -> set[int]:
+    return {place for place, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"}
 
 
 @cache

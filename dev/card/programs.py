@@ -27,13 +27,15 @@ def triton_launches(machine: Machine) -> Iterator[None]:
     from triton.runtime.interpreter import InterpretedFunction
 
     def launch(program: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        with machine.simulating(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             _launch(machine, program, grid, dict(zip(program.arg_names, args, strict=False)) | kwargs)
 
     def call(program: Any, *args: Any, **kwargs: Any) -> Any:
         return InterpretedFunction(program.fn)(*args, **kwargs)
 
-    with patch.multiple(JITFunction, run=launch, __call__=call):
+    with patch.multiple(
+        JITFunction, run=lambda *args, **kwargs: machine.simulate(launch, *args, **kwargs), __call__=call
+    ):
         yield
 
 

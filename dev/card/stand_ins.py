@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.recurrent import ReferenceRecurrences, StateBatch
-
 STAND_INS: dict[str, Callable[..., Any]] = {}
 
 
@@ -76,24 +74,12 @@ def combine(**_: Any) -> None:
 
 
 @stands_in
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, output: Tensor, **rest: Any) -> None:
-    inputs = x, weight, bias if rest["BIASED"] else None
-    output.copy_(ReferenceRecurrences().convolve(*inputs, states, _states(rest), activate=rest["ACTIVATE"]))
-
-
-@stands_in
-def _scan(states: Tensor, output: Tensor, **rest: Any) -> None:
-    query, key, value, log_decay = (rest[name] for name in ("query", "key", "value", "log_decay"))
-    beta = rest["beta"] if rest["DELTA"] else None
-    output.copy_(ReferenceRecurrences().scan(query, key, value, log_decay, beta, states, _states(rest)))
-
-
-def _states(arguments: dict[str, Any]) -> StateBatch:
-    return StateBatch(arguments["query_starts"], arguments["sources"], arguments["targets"])
-
-
-@stands_in
-def _rms_norm(x: Tensor, weight: Tensor, output: Tensor, epsilon: float, offset: float, **_: Any) -> None:
+def _rms_norm(
+    x: Tensor, weight: Tensor, output: Tensor, epsilon: float, offset: float, **others: Any
+) -> None:
+    x = x.reshape(output.shape)
+    if others.get("addend") is not None:
+        x = torch.add(x, others["addend"], out=others["total"])
     output.copy_(torch.rms_norm(x.float(), weight.shape, weight.float() + offset, epsilon))
 
 

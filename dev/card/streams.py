@@ -110,14 +110,17 @@ class CUDAGraph(OnMachine):
         self._spoil(self._number)  # Capturing computes nothing.
 
     def replay(self) -> None:
+        self.machine.simulate(self._replay)
+
+    def _replay(self) -> None:
         machine, card = self.machine, self._queue.card
-        with machine.simulating():
-            if any(block.freed for block in self._outside):
-                machine.fault("a graph was replayed over a tensor that has been freed")
-            launch = Launch("graph", self._run, self._reads, self._writes, self._seconds)
-            card.replays += 1
-            if machine.submit(machine.queue(card), launch) and not machine.skips(self._capture.launches):
-                self._run()
+        if any(block.freed for block in self._outside):
+            machine.fault("a graph was replayed over a tensor that has been freed")
+        stated = machine.hollow(self._capture.launches)
+        launch = Launch("graph", self._run, self._reads, self._writes, stated or self._seconds)
+        card.replays += 1
+        if machine.submit(machine.queue(card), launch) and stated is None:
+            self._run()
 
     def pool(self) -> Any:
         return self._handle
@@ -131,7 +134,7 @@ class CUDAGraph(OnMachine):
     def _spoil(self, first_capture: int) -> None:
         with torch.inference_mode():
             for block in list(self._capture.pool.blocks):
-                if block.capture >= first_capture:
+                if block.capture >= first_capture and block.host.is_floating_point():
                     spoil(block.host)
 
 

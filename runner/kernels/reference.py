@@ -1,10 +1,12 @@
 """Paged attention in plain torch: what the fast kernels are checked against, and what runs without them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from runner.kernels.paged import AttentionBatch, HeadShape, LayerCache
+from runner.kernels.paged import AttentionBatch, HeadShape, LayerCache, PagedAttention
 
 # The most positions gathered for one group of decoding sequences; it bounds the temporary copy.
 _GROUP_POSITIONS = 32_768
@@ -64,6 +66,23 @@ class ReferenceAttention:
                 visible = (first_seen(own) <= other) & (other <= own)
                 output[tokens] = _attend(query[tokens], keys, values, visible, scale, softcap, sinks)
         return output
+
+
+class DecodeOnly:
+    """`kernel` for steps of single tokens, and the reference, over the same cache, for those with prompts."""
+
+    def __init__(self, kernel: PagedAttention) -> None:
+        self.name = f"{kernel.name} decode"
+        self._kernel = kernel
+
+    def lay_out(self, pages: Tensor, shape: HeadShape) -> LayerCache:
+        return self._kernel.lay_out(pages, shape)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, batch: AttentionBatch, **rest: Any
+    ) -> Tensor:
+        kernel: PagedAttention = self._kernel if batch.max_query_len == 1 else ReferenceAttention()
+        return kernel(query, key, value, cache, batch, **rest)
 
 
 def _group(starts: list[int], lengths: list[int]) -> list[list[int]]:

@@ -15,7 +15,7 @@ from runner.kernels.cuda.capture import GraphRecorder, Work
 logger = logging.getLogger(__name__)
 
 _ROUNDS = 5
-TIE = 1.05  # Times within this ratio are a tie, or noise would choose.
+_TIE = 1.05  # Times within this ratio are a tie, or noise would choose.
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,14 @@ class Trial:
     fault: str | None = None
     seconds: float | None = None
     rival_seconds: float | None = None  # of what runs without it
+
+    @classmethod
+    def judged(
+        cls, name: str, fault: str | None, seconds: float | None = None, rival_seconds: float | None = None
+    ) -> "Trial":
+        """Kept if it is right, and not clearly slower than its rival."""
+        is_slower = seconds and rival_seconds and seconds > _TIE * rival_seconds
+        return cls(name, not (fault or is_slower), fault, seconds, rival_seconds)
 
     def __str__(self) -> str:
         if self.fault or not (self.seconds and self.rival_seconds):
@@ -53,14 +61,10 @@ def is_gathering() -> bool:
     return _trials.get() is not None
 
 
-def report(trial: Trial) -> bool:
+def report(trial: Trial, *, slower_level: int = logging.INFO) -> bool:
     """Log `trial`, and return whether it is kept."""
-    if trial.kept:
-        logger.debug("Running with %s: %s", trial.name, trial)
-    else:
-        logger.log(
-            logging.WARNING if trial.fault else logging.INFO, "Running without %s: %s", trial.name, trial
-        )
+    level = logging.WARNING if trial.fault else logging.DEBUG if trial.kept else slower_level
+    logger.log(level, "Running %s %s: %s", "with" if trial.kept else "without", trial.name, trial)
     if (trials := _trials.get()) is not None:
         trials.append(trial)
     return trial.kept
@@ -106,15 +110,18 @@ def fastest(
         except Exception as error:
             faults[name] = raised(error)
     right = [name for name in right if not faults[name]]
-    best = next((name for name in right if not times or times[name] <= TIE * min(times.values())), None)
+    best = next((name for name in right if not times or times[name] <= _TIE * min(times.values())), None)
     for name, fault in faults.items():
         rival = min((each for other, each in times.items() if other != name), default=None)
-        report(Trial(name, name == best, fault, times.get(name), rival))
+        report(Trial(name, name == best, fault, times.get(name), rival), slower_level=logging.DEBUG)
     return best
 
 
-def seconds(work: Work, device: torch.device) -> float:
-    """The least time of a few calls. On a card it is by the card's clock, with nothing left in its L2."""
+def seconds(work: Work, device: torch.device, first: torch.device | None = None) -> float:
+    """The least time of a few calls of `work`, which ends on `device` and may start on another card.
+
+    A card times them itself, with nothing left in its L2. They are queued together, so it need not wait.
+    """
     work()
     if device.type != "cuda":
         return min(_host_seconds(work) for _ in range(_ROUNDS))
@@ -126,9 +133,10 @@ def seconds(work: Work, device: torch.device) -> float:
     for start, end in pairs:
         filler.zero_()
         start.record(stream)
+        start.wait(torch.cuda.current_stream(first or device))
         work()
         end.record(stream)
-        end.synchronize()
+    stream.synchronize()
     return float(min(start.elapsed_time(end) for start, end in pairs)) / 1000
 
 

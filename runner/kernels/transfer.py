@@ -1,6 +1,7 @@
 """Moves small arrays to a device and back without waiting for the work that is queued on it."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,14 @@ def upload(values: Any, device: torch.device) -> Tensor:
         # A copy from pageable memory may wait for the stream. torch reuses the pinned block only after it.
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def overwrite(targets: Iterable[Tensor], values: Any) -> None:
+    """`upload` into tensors that exist already, such as those that a graph reads."""
+    source = torch.as_tensor(values)
+    for target in targets:
+        source = source.pin_memory() if target.is_cuda else source
+        target.copy_(source, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:

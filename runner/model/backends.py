@@ -14,11 +14,11 @@ from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
-from runner.kernels.reference import ReferenceAttention
-from runner.kernels.timing import Trial, report
+from runner.kernels.reference import DecodeOnly, ReferenceAttention
+from runner.kernels.timing import Trial, is_gathering, report
 from runner.model.files.checkpoint import summary
 from runner.model.interface import Executor
-from runner.model.kernel_checks import attention_fault, recurrence_fault
+from runner.model.kernel_checks import attention_fault, prompts_favour_reference, recurrence_fault
 from runner.model.padded.executor import PaddedExecutor
 from runner.model.paged.cache import Kernels, KVCache
 from runner.model.paged.executor import PagedExecutor
@@ -170,7 +170,14 @@ def _checked_attention(layers: list[Layer], options: LoadOptions) -> PagedAttent
     if (kernel := native_attention(layers[0].device.type, options)) is None:
         return _REFERENCE.attention
     faults = (attention_fault(kernel, layer, options.block_size) for layer in kinds)
-    return kernel if _passes(f"{kernel.name} attention", faults) else _REFERENCE.attention
+    if not _passes(f"{kernel.name} attention", faults):
+        return _REFERENCE.attention
+    on_cards = [layer for layer in kinds if layer.device.type == "cuda"]
+    oldest = min(on_cards, key=lambda layer: torch.cuda.get_device_capability(layer.device), default=None)
+    is_in_doubt = oldest and (is_gathering() or torch.cuda.get_device_capability(oldest.device) < (8, 0))
+    if oldest and is_in_doubt and prompts_favour_reference(kernel, oldest, options.block_size):
+        return DecodeOnly(kernel)
+    return kernel
 
 
 def _checked_recurrences(layers: list[Layer], options: LoadOptions) -> Recurrences:
@@ -186,7 +193,7 @@ def _checked_recurrences(layers: list[Layer], options: LoadOptions) -> Recurrenc
 
 def _passes(name: str, faults: Iterable[str | None]) -> bool:
     fault = next(filter(None, faults), None)
-    return report(Trial(name, kept=not fault, fault=fault))
+    return report(Trial.judged(name, fault))
 
 
 def _native(factory: str, device_type: str, options: LoadOptions) -> Any:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout
+from runner.engine.plan import Span
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import ReferenceAttention
-from runner.kernels.timing import mismatch
+from runner.kernels.timing import fastest, mismatch
 from runner.model.paged.cache import reserve
 from runner.model.paged.collator import collate
 from runner.model.paged.layers import AttentionLayer, RecurrentLayer
@@ -25,6 +26,29 @@ def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: i
     """Why `kernel` differs from the reference for such a layer; None if it agrees."""
     expected = _attend(ReferenceAttention(), layer, block_size)
     return mismatch(partial(_attend, kernel, layer, block_size), expected, _TOLERANCE[layer.dtype])
+
+
+@torch.inference_mode()
+def prompts_favour_reference(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> bool:
+    """Time both on a prompt. Before Ampere, torch's attention has tensor cores and Triton's has none."""
+    shape, layout = layer.shape, CacheLayout(-(-_CONTEXT // block_size), block_size)
+    pages = reserve((layout.blocks + 1, block_size * shape.size), layer.dtype, layer.device)
+    prompt = Span.of(0, [0] * _CONTEXT, 0, _CONTEXT, range(layout.blocks), outputs=1)
+    cache, batch = kernel.lay_out(pages, shape), collate([prompt], layout).batches[0].to(layer.device)
+    size, generator = (
+        (_CONTEXT, layer.heads + shape.kv_heads, shape.key_dim),
+        torch.Generator().manual_seed(0),
+    )
+    query, key = torch.randn(size, generator=generator).to(pages).split([layer.heads, shape.kv_heads], dim=1)
+    inputs = query, key, key[..., : shape.value_dim], cache, batch
+    ways = {
+        f"{each.name} attention for a prompt": partial(
+            each, *inputs, scale=layer.scale, softcap=layer.softcap
+        )
+        for each in (kernel, ReferenceAttention())
+    }
+    name, reference = list(ways.items())[-1]
+    return fastest(ways, reference(), _TOLERANCE[layer.dtype], replayed=False) == name
 
 
 def recurrence_fault(kernel: Recurrences, layer: RecurrentLayer) -> str | None:

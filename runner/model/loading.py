@@ -3,18 +3,20 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from runner.engine.cache.layout import CacheLayout
+from runner.kernels.timing import is_gathering, seconds
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.network import load_network, resident_bytes
 from runner.model.files.pretrained import quiet_libraries
 from runner.model.interface import Executor, ServedModel
-from runner.model.memory.budgets import describe_budgets
+from runner.model.memory.budgets import describe_budgets, gpus_of
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import LoadPlan, plan_load
 from runner.model.memory.resources import cpu_limit, size_text
@@ -29,11 +31,12 @@ from runner.model.memory.sizing import (
     step_limits,
     token_bytes,
 )
-from runner.model.paged.graphs import GraphExecutor, with_graphs
+from runner.model.paged.graphs import GRAPHS, GraphExecutor, replay_seconds, with_graphs
 from runner.model.probe import Probe, tolerance_for
 from runner.model.rope import RopeGroups, rope_scaling
 from runner.model.swaps.cpu import tune_for_cpu
 from runner.model.swaps.packer import Packer
+from runner.model.swaps.tuner import Tuner
 from runner.options import LoadOptions
 from runner.params import advised_sampling
 from runner.status import ModelInfo
@@ -70,7 +73,7 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         checkpoint = open_checkpoint(model, options)
         load_plan = plan_load(checkpoint, options)
         logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
-        free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in load_plan.budgets if isinstance(gpu, int)}
+        free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus_of(load_plan.budgets)}
         network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
         with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
             probed = _probe_and_tune(network, load_plan, options, threads)
@@ -83,7 +86,7 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         dtype=str(load_plan.precision.arithmetic).removeprefix("torch."),
         quantization=load_plan.precision.quantization,
         device_map=describe_map(load_plan.device_map, load_plan.footprint),
-        kernels=(*probed.kernels, *(["CUDA graphs"] if isinstance(executor, GraphExecutor) else [])),
+        kernels=(*probed.kernels, *([GRAPHS] if isinstance(executor, GraphExecutor) else [])),
         paged=isinstance(probed.backend, PagedBackend),
         vocab_size=probed.probe.vocab_size,
         weight_bytes=resident_bytes(network),
@@ -118,23 +121,22 @@ def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threa
     tolerance = tolerance_for(precision, load_plan.native_cpu)
     probe = Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
     backend = choose_backend(model, probe, options, threads, load_plan.context, obstacle)
-    kernels = backend.names
-    if load_plan.native_cpu:
+    tuner = Tuner(partial(backend_fault, model, backend, probe, threads))
+    if isinstance(backend, PagedBackend) and backend.is_native:
+        eager = backend.executor(model, backend.probe_layout(probe), threads)
+        if backend.uses_triton:
+            from runner.model.swaps.cuda import tune_for_gpu  # imports Triton
 
-        def check() -> bool:
-            if fault := backend_fault(model, backend, probe, threads):
-                logger.info("The probe refused a tuned model: %s", fault)
-            return fault is None
-
-        cache = None
-        if isinstance(backend, PagedBackend) and backend.is_native:
-            cache = backend.executor(model, backend.probe_layout(probe), threads).cache
-        kernels += tune_for_cpu(model, check, cache)
-    if isinstance(backend, PagedBackend) and backend.uses_triton:
-        from runner.model.swaps.cuda import fuse_for_gpu  # imports Triton
-
-        kernels += fuse_for_gpu(model, lambda: backend_fault(model, backend, probe, threads))
-    return _Probed(model, probe, backend, kernels, threads)
+            tune_for_gpu(model, tuner, probe.step(eager), partial(replay_seconds, eager))
+        elif load_plan.native_cpu:
+            if (
+                is_gathering()
+            ):  # Only for a report: the native layers always win, and a CPU's times are noisy.
+                tuner.time_with(partial(seconds, probe.step(eager), eager.device))
+            tune_for_cpu(model, tuner, eager.cache)
+    elif load_plan.native_cpu:
+        tune_for_cpu(model, tuner)
+    return _Probed(model, probe, backend, [*backend.names, *tuner.kept], threads)
 
 
 def _make_executor(

@@ -72,6 +72,10 @@ class Probe:
             fault = fault or _fault(run, self._expected[-2:][picks], self._tolerance)
         return fault
 
+    def step(self, executor: Executor) -> Callable[[], Tensor]:
+        """A small step that can be run again and again."""
+        return partial(executor.forward, Plan(self._spans(executor, 0)))
+
     def _spans(self, executor: Executor, turn: int) -> list[Span]:
         if isinstance(executor, PagedExecutor):
             return [spread(span, executor.cache.layout, turn) for span in self._steps[turn]]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.cuda import attention_programs as programs
+from runner.kernels.cuda.launch import on_card_of
 from runner.kernels.paged import AttentionBatch, HeadShape, LayerCache
 
 PROGRAMS_PER_MULTIPROCESSOR = 8
@@ -52,8 +53,7 @@ class TritonAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        # Triton launches on the current device, and a sharded model's layer may be on another.
-        with torch.cuda.device_of(query):
+        with on_card_of(query, key, value, cache.keys, batch.slots, sinks):
             return _attend(
                 query, key, value, cache, batch, scale, window or NO_WINDOW, chunked, softcap or 0.0, sinks
             )

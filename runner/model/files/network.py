@@ -3,13 +3,14 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from transformers import modeling_utils
 
 from runner.errors import ModelLoadError
 from runner.kernels.cpu.memory import release_freed
@@ -23,6 +24,7 @@ from runner.model.files.streaming import WeightStream
 from runner.model.swaps.experts import packed_experts
 from runner.model.swaps.packed import PackedEmbedding, PackedLinear
 from runner.model.swaps.packer import Packer
+from runner.model.swaps.rebind import shadow
 
 DeviceMap = Mapping[str, int | str]
 
@@ -43,7 +45,7 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
         settings["attn_implementation"] = "eager"  # the default one leaves the cap out
 
     places = _Places(packing, device_map)
-    with reading("weights", skeleton.config.name_or_path), ExitStack() as cleanup:
+    with reading("weights", skeleton.config.name_or_path), ExitStack() as cleanup, _in_separate_blocks():
         if "disk" in device_map.values():
             settings["offload_folder"] = tempfile.mkdtemp(prefix="llm-runner-offload-")
             cleanup.callback(shutil.rmtree, settings["offload_folder"], ignore_errors=True)
@@ -65,6 +67,17 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
         raise ModelLoadError(f"{changed[0]} changed while it was being read; load the model again")
     release_freed()
     return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _in_separate_blocks() -> Iterator[None]:
+    """transformers would reserve one block for all of a GPU's weights, of which no part can be given back.
+
+    Merging projections would then leave gigabytes of holes in it.
+    """
+    with ExitStack() as undo:
+        shadow(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, undo)
+        yield
 
 
 def resident_bytes(model: Any) -> int:

@@ -24,6 +24,7 @@ class Footprint:
     layers: list[LayerFootprint]
     last: dict[str, int]  # the final norm and the head
     token_bytes: int  # of cache, for one token in one layer
+    vocab_size: int
 
     @property
     def weight_bytes(self) -> int:
@@ -55,7 +56,8 @@ def measure_footprint(skeleton: Any, sizes: Mapping[str, int], arithmetic: torch
         seen.update(map(id, own))
         side = last if past_layers and own and len(own) == len(parameters) else first
         side[name] = size(own)
-    return Footprint(first, layers, last, _token_values(skeleton.config) * plain)
+    vocab_size = skeleton.config.get_text_config().vocab_size
+    return Footprint(first, layers, last, _token_values(skeleton.config) * plain, vocab_size)
 
 
 def _layer_stack(model: nn.Module) -> str:

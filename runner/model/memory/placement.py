@@ -10,15 +10,18 @@ from runner.model.memory.budgets import Budgets, Device, describe_budgets, devic
 from runner.model.memory.footprint import Footprint, LayerFootprint
 from runner.model.memory.resources import size_text
 
-_STEP_SHARE, _STEP_BYTES = 0.1, 2**30  # of a GPU's budget, the lesser is kept for a step's own tensors
+_GIB = 2**30
+# A step's own tensors, until they are measured: activations and graphs, and some 1,400 rows as wide as the
+# vocabulary, in float32. A small budget keeps only a share.
+_STEP_BYTES, _STEP_WORD_BYTES, _STEP_SHARE = _GIB // 2, 5600, 0.25
 _MOST_TOKENS = 2**32
 
 
 def fewest_gpus(footprint: Footprint, budgets: Budgets, tokens: int, at_least: int = 1) -> Budgets:
     """`budgets` with only as many GPUs, the largest, as hold the weights and a cache of `tokens`."""
     # Twice a step's room: a card left idle must not cost context if the measured step is larger.
-    rooms = _rooms(budgets, steps=2)
-    by_size = sorted(rooms, key=lambda gpu: -round(rooms[gpu] / _STEP_BYTES))
+    rooms = _rooms(footprint, budgets, steps=2)
+    by_size = sorted(rooms, key=lambda gpu: -round(rooms[gpu] / _GIB))
     for count in range(at_least, len(rooms)):
         chosen = {gpu: rooms[gpu] for gpu in sorted(by_size[:count])}
         if _fill(footprint, chosen, len(footprint.layers), tokens):
@@ -27,7 +30,9 @@ def fewest_gpus(footprint: Footprint, budgets: Budgets, tokens: int, at_least: i
 
 
 def fits_on_gpus(footprint: Footprint, budgets: Budgets, tokens: int) -> bool:
-    return bool(gpus_of(budgets) and _fill(footprint, _rooms(budgets), len(footprint.layers), tokens))
+    return bool(
+        gpus_of(budgets) and _fill(footprint, _rooms(footprint, budgets), len(footprint.layers), tokens)
+    )
 
 
 def plan_device_map(footprint: Footprint, budgets: Budgets, least_tokens: int) -> dict[str, Device]:
@@ -35,7 +40,7 @@ def plan_device_map(footprint: Footprint, budgets: Budgets, least_tokens: int) -
 
     Layers go to the CPU only if the cache would otherwise hold fewer than `least_tokens`.
     """
-    rooms = _rooms(budgets)
+    rooms = _rooms(footprint, budgets)
     needed = footprint.weight_bytes + least_tokens * footprint.token_bytes * len(footprint.layers)
     if not rooms and needed <= budgets["cpu"]:
         return {"": "cpu"}
@@ -76,9 +81,10 @@ def describe_map(device_map: Mapping[str, Device], footprint: Footprint) -> dict
     return {device: ", ".join(names) for device, names in shares.items()}
 
 
-def _rooms(budgets: Budgets, steps: int = 1) -> dict[int, int]:
+def _rooms(footprint: Footprint, budgets: Budgets, steps: int = 1) -> dict[int, int]:
+    step = _STEP_BYTES + _STEP_WORD_BYTES * footprint.vocab_size
     sizes = {gpu: budgets[gpu] for gpu in gpus_of(budgets)}
-    return {gpu: size - steps * min(int(size * _STEP_SHARE), _STEP_BYTES) for gpu, size in sizes.items()}
+    return {gpu: size - steps * min(int(size * _STEP_SHARE), step) for gpu, size in sizes.items()}
 
 
 def _roomiest(footprint: Footprint, rooms: Mapping[int, int], kept: int) -> dict[str, Device]:

@@ -8,21 +8,29 @@ from typing import Any
 import torch
 
 from runner.engine.cache.layout import CacheLayout, Window
+from runner.engine.pacing import MAX_SCORED_ROWS
 from runner.engine.plan import Plan, Span
 from runner.errors import ModelLoadError
+from runner.kernels.transfer import Mark
 from runner.model.backends import PaddedBackend, PagedBackend
 from runner.model.interface import Executor
+from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
 from runner.model.memory.resources import size_text
 from runner.model.probe import spread
 from runner.options import LoadOptions
+from runner.params import SamplingParams
+from runner.sampling.logprobs import logprob_table
+from runner.sampling.rules import TokenRules
+from runner.sampling.sampler import Draws, Pick
+from runner.sampling.state import SamplingState
 
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _CPU_CACHE_BYTES = 4 * 2**30  # or half of what is left, if that is less: the host has other tenants
-_SAMPLER_COPIES = 8  # of a step's float32 logits, for penalties, sorting and masks
+_COSTLIEST = SamplingParams(top_p=0.9, top_k=50, typical_p=0.9, repetition_penalty=1.1, logprobs=20)
 # Past what the running sequences can fill, a cache only keeps old prefixes; this many tokens are plenty.
 _PREFIX_TOKENS = 65_536
 _FEWEST_STATES = 4
@@ -48,7 +56,7 @@ def token_bytes(backend: PagedBackend | PaddedBackend, load_plan: LoadPlan) -> d
     """What one token costs in one group's blocks, on each device."""
     if isinstance(backend, PagedBackend):
         return backend.groups.token_bytes
-    gpus = [torch.device("cuda", device) for device in load_plan.budgets if isinstance(device, int)]
+    gpus = [torch.device("cuda", device) for device in gpus_of(load_plan.budgets)]
     total = load_plan.footprint.token_bytes * len(load_plan.footprint.layers) * _PADDED_COPIES
     return dict.fromkeys(gpus or [_CPU], total // max(1, len(gpus)))
 
@@ -66,10 +74,11 @@ def gpu_rooms(
     for gpu in budgets:
         torch.cuda.reset_peak_memory_stats(gpu)
     try:
-        sampler = _SAMPLER_COPIES * executor.forward(plan).nbytes
+        logits_device, logits_bytes = _rehearse(executor, plan)
     except torch.OutOfMemoryError as error:
         raise ModelLoadError(
-            "the weights leave no room for a full step; lower MAX_NUM_BATCHED_TOKENS or MAX_MODEL_LEN"
+            "the weights leave no room for a full step; "
+            "lower MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS or MAX_MODEL_LEN"
         ) from error
     for span in plan.spans:
         executor.private.forget(span.key)
@@ -78,10 +87,24 @@ def gpu_rooms(
     rooms = {}
     for gpu, budget in budgets.items():
         step = torch.cuda.max_memory_allocated(gpu) - torch.cuda.memory_allocated(gpu)
+        step += logits_bytes * (logits_device.index == gpu)  # the step before's, which are still held
         held = free_at_start[gpu] - torch.cuda.mem_get_info(gpu)[0]  # also what libraries took
-        rooms[torch.device("cuda", gpu)] = budget - held - max(step, sampler)
+        rooms[torch.device("cuda", gpu)] = budget - held - step
         logger.info("cuda:%d holds %s, and a full step takes %s", gpu, size_text(held), size_text(step))
     return rooms
+
+
+@torch.inference_mode()
+def _rehearse(executor: Executor, plan: Plan) -> tuple[torch.device, int]:
+    """Run a step, score its prompt and draw in the costliest way. Returns its logits' device and size."""
+    logits = executor.forward(plan).nan_to_num_()
+    scored = logits[:MAX_SCORED_ROWS]
+    logprob_table(scored, scored.argmax(1), _COSTLIEST.logprobs or 0)
+    rules = TokenRules(_COSTLIEST, prompt=(0,), end_tokens=frozenset(), token_limit=logits.shape[1])
+    rows = reversed(range(len(plan.spans)))  # out of order, so that they are gathered first
+    Draws(logits, [Pick(SamplingState(rules, seed=0, index=0), row) for row in rows])
+    Mark(logits.device).wait()
+    return logits.device, logits.nbytes
 
 
 def most_cached(costs: Mapping[torch.device, int]) -> int:
@@ -92,15 +115,16 @@ def most_cached(costs: Mapping[torch.device, int]) -> int:
 
 
 def largest_plan(limits: StepLimits, context: int, layout: CacheLayout) -> Plan:
-    """A step with the most tokens and sequences, at the longest context. It uses only the first blocks."""
+    """A step with the most tokens, sequences and logits, at the longest context, in the first blocks."""
     tokens, blocks = [0] * context, [0] * layout.blocks_for(context)
     spans: list[Span] = []
-    left = limits.tokens
+    left, scored = limits.tokens, MAX_SCORED_ROWS
     for key in range(limits.sequences):
         width = min(context, left - (limits.sequences - key - 1))
         stop = width if key else context
-        spans.append(spread(Span.of(key, tokens, stop - width, stop, blocks, outputs=1), layout))
-        left -= width
+        outputs = min(width, 1 + scored)
+        spans.append(spread(Span.of(key, tokens, stop - width, stop, blocks, outputs), layout))
+        left, scored = left - width, scored - (outputs - 1)
     return Plan(spans)
 
 

@@ -1,7 +1,7 @@
 """Lay a step's sequences end to end in one row of tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ class StepInputs:
     output_rows: Tensor  # [outputs] int64: the tokens whose logits are wanted
     batches: Sequence[AttentionBatch]  # one for each group of layers
     states: StateBatch | None = None
+    # Where the above are on other cards already: by a batch's id and the card.
+    copies: Mapping[tuple[int, torch.device], AttentionBatch | StateBatch] = field(default_factory=dict)
 
 
 def collate(spans: Sequence[Span], layout: CacheLayout) -> StepInputs:

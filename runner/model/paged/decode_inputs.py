@@ -1,6 +1,7 @@
 """A decode step's inputs, at the fixed addresses that a CUDA graph replays from."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,16 @@ from runner.engine.cache.layout import CacheLayout, Table
 from runner.engine.plan import Span
 from runner.kernels.paged import AttentionBatch
 from runner.kernels.recurrent import NO_SLOT, StateBatch
-from runner.kernels.transfer import upload
+from runner.kernels.transfer import overwrite
 from runner.model.paged.collator import StepInputs, state_slots
 from runner.model.passes import filled_in
+
+MOST_DRAWN = 4096  # ids that one step may leave for the next
+
+
+def _fields(buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of [2 + groups, rows] for tokens, [rows] for lengths and [2, rows] for states."""
+    return buffer[:-3].flatten().view(torch.int64).view(-1, buffer.shape[1]), buffer[-3], buffer[-2:]
 
 
 class DecodeInputs:
@@ -22,31 +30,50 @@ class DecodeInputs:
     right because a kernel writes all of a step's keys before it reads any. Recurrent states allow no drafts.
     """
 
-    def __init__(self, max_rows: int, max_model_len: int, layout: CacheLayout, device: torch.device) -> None:
-        self._max_model_len, self._layout, self._device = max_model_len, layout, device
+    def __init__(
+        self, max_rows: int, max_model_len: int, layout: CacheLayout, devices: Sequence[torch.device]
+    ) -> None:
+        """Each of `devices` gets a copy of its own. The token ids are read on the first."""
+        self._max_model_len, self._layout = max_model_len, layout
         groups, self._width = len(layout.windows), layout.blocks_for(max_model_len)
         self._padding = (Table((layout.padding_block,)),) * groups
-        # Ids, positions, and each group's slots.
-        self._tokens = torch.zeros((2 + groups, max_rows), dtype=torch.int64, device=device)
-        self._context_lens = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        self._states = torch.zeros((2, max_rows), dtype=torch.int32, device=device)  # sources, targets
-        self._tables = torch.zeros((groups, max_rows, self._width), dtype=torch.int32, device=device)
-        self._query_starts = torch.arange(max_rows + 1, dtype=torch.int32, device=device)
-        self._row_ids = torch.arange(max_rows, device=device)
-        # What the device's tables hold, so that only the rows that change are written again.
+        # One upload carries ids, positions and each group's slots in int64, then lengths and state slots.
+        staged = torch.zeros((2 * (2 + groups) + 3, max_rows), dtype=torch.int32)
+        self._staged = staged.numpy()
+        self._tokens, self._lengths, self._states = (field.numpy() for field in _fields(staged))
+        self._buffers = {device: torch.zeros_like(staged, device=device) for device in devices}
+        self._counting = {it: torch.arange(max_rows + 1, dtype=torch.int32, device=it) for it in devices}
+        self._drawn = torch.zeros(MOST_DRAWN, dtype=torch.int64, device=devices[0])
+        # What the devices' tables hold, so that only the rows that change are written again.
         self._sent_rows: list[tuple[Table, ...]] = [()] * max_rows
         self._sent_tables = np.zeros((groups, max_rows, self._width), np.int32)
+        self._tables = {
+            it: torch.zeros(self._sent_tables.shape, dtype=torch.int32, device=it) for it in devices
+        }
 
-    def views(self, rows: int) -> StepInputs:
-        """The device's inputs for a step of that many rows. `send` fills them."""
-        token_ids, positions, *slots = self._tokens[:, :rows]
-        starts, lengths = self._query_starts[: rows + 1], self._context_lens[:rows]
+    def views(self, rows: int, rows_device: torch.device) -> StepInputs:
+        """The inputs for a step of that many rows, as `send` has left them. A graph records this call too."""
+        first, *others = self._buffers
+        tokens, batches = _fields(self._buffers[first])[0][:, None, :rows], self._batches(first, rows)
+        copies = {
+            (id(batch), device): copy
+            for device in others
+            for batch, copy in zip(batches, self._batches(device, rows), strict=True)
+        }
+        *attention, states = batches
+        row_ids = self._counting[rows_device][:rows]
+        states = states if self._layout.state_slots else None
+        return StepInputs(filled_in(tokens[0], self._drawn), tokens[1], row_ids, attention, states, copies)
+
+    def _batches(self, device: torch.device, rows: int) -> list[Any]:
+        """Each group's attention batch, then the states'."""
+        tokens, lengths, states = (field[..., :rows] for field in _fields(self._buffers[device]))
+        starts = self._counting[device][: rows + 1]
         batches = [
-            AttentionBatch(own, starts, lengths, tables[:rows], 1, self._max_model_len)
-            for own, tables in zip(slots, self._tables, strict=True)
+            AttentionBatch(slots, starts, lengths, tables[:rows], 1, self._max_model_len)
+            for slots, tables in zip(tokens[2:], self._tables[device], strict=True)
         ]
-        states = StateBatch(starts, *self._states[:, :rows]) if self._layout.state_slots else None
-        return StepInputs(token_ids[None], positions[None], self._row_ids[:rows], batches, states)
+        return [*batches, StateBatch(starts, *states)]
 
     def send(self, spans: Sequence[Span], rows: int, drawn: Tensor | None = None) -> None:
         """Queue the copy of `spans`, padded to `rows` tokens."""
@@ -62,15 +89,14 @@ class DecodeInputs:
         size = self._layout.block_size
         blocks, offsets = np.divmod(positions, size)
         slots = self._sent_tables[:, np.arange(rows), blocks].astype(np.int64) * size + offsets
-        sent = upload(np.array([token_ids, positions, *slots], np.int64), self._device)
-        if drawn is not None:
-            sent[0] = filled_in(sent[0], drawn)
-        self._tokens[:, :rows] = sent
-        self._context_lens[:rows] = sent[1] + 1
+        self._tokens[:, :rows] = token_ids, positions, *slots
+        self._lengths[:rows] = self._tokens[1, :rows] + 1
         if self._layout.state_slots:
-            states = np.full((2, rows), NO_SLOT, np.int32)
-            states[:, : len(spans)] = state_slots(spans)
-            self._states[:, :rows] = upload(states, self._device)
+            self._states[:, len(spans) : rows] = NO_SLOT
+            self._states[:, : len(spans)] = state_slots(spans)
+        overwrite(self._buffers.values(), self._staged)
+        if drawn is not None:
+            self._drawn[: len(drawn)] = drawn
 
     def _send_tables(self, rows: Sequence[tuple[Table, ...]]) -> None:
         sent = self._sent_rows
@@ -82,6 +108,8 @@ class DecodeInputs:
                 self._sent_tables[group, row, table.first : table.end] = table.between(0, self._width)
         width = min(max(table.end for row in changed for table in rows[row]), self._width)
         part = slice(None), slice(changed[0], changed[-1] + 1), slice(width)
-        self._tables[part] = upload(np.ascontiguousarray(self._sent_tables[part]), self._device)
+        overwrite(
+            (each[part] for each in self._tables.values()), np.ascontiguousarray(self._sent_tables[part])
+        )
         for row in changed:  # last, so that a copy that fails is made again
             sent[row] = rows[row]

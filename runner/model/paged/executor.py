@@ -16,6 +16,7 @@ from runner.model.paged.cache import KVCache
 from runner.model.paged.collator import StepInputs, collate
 from runner.model.paged.step import PagedStep
 from runner.model.passes import callers_own, computing, filled_in, input_device
+from runner.model.swaps.handover import rows_device
 
 
 class PagedExecutor:
@@ -25,6 +26,7 @@ class PagedExecutor:
         self.model = model
         self.cache = cache
         self.device = input_device(model)
+        self.rows_device = rows_device(model)
         self.threads = threads
         self.meter = Meter()
         self.private = PrivateCaches()
@@ -42,8 +44,8 @@ class PagedExecutor:
             position_ids=upload(inputs.position_ids, self.device),
             use_cache=False,
             # A step with no outputs computes one and drops it. Given a number, Gemma 4 would drop tokens.
-            logits_to_keep=upload(inputs.output_rows if outputs else [0], self.device),
-            paged_step=PagedStep(self.cache, inputs.batches, inputs.states),
+            logits_to_keep=upload(inputs.output_rows if outputs else [0], self.rows_device),
+            paged_step=PagedStep(self.cache, inputs.batches, inputs.states, inputs.copies),
         ).logits
         return logits[0, :outputs]
 

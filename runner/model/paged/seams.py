@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.kernels.cuda.capture import hand_over
 from runner.model.paged.attention import Latent
 from runner.model.paged.mixers import STAND_INS
-from runner.model.swaps.rebind import names_reached, rebound
+from runner.model.swaps.rebind import names_reached, rebound, replace_forward, shadow
 
 
 class _Pass:
@@ -33,7 +34,9 @@ class _Pass:
     def lend_positions(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         name = "cache" if "cache" in kwargs else "past_key_values"
         device = (args[0] if args else kwargs["hidden_states"]).device
-        return args, kwargs | {name: _Positions(self._arguments["position_ids"][0].to(device))}
+        if (positions := self._arguments["position_ids"]).device != device:
+            (positions,) = hand_over([positions], device)
+        return args, kwargs | {name: _Positions(positions[0])}
 
 
 class _Positions:
@@ -58,11 +61,10 @@ def open_seams(model: nn.Module, undo: ExitStack) -> None:
         if callable(expand_kv := getattr(module, "expand_kv", None)):
             module.latent = latent = Latent(expand_kv)
             undo.callback(delattr, module, "latent")
-            _shadow(module, "expand_kv", latent.forward, undo)
+            shadow(module, "expand_kv", latent.forward, undo)
         if not _names(type(module).forward).isdisjoint(stand_ins):
             forward = MethodType(rebound(type(module).forward, stand_ins), module)
-            # accelerate's hook has taken the name, and calls the module's own by another.
-            _shadow(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward, undo)
+            replace_forward(module, forward, undo)
             needs_pass = True
         if counts_cached_tokens(module):
             undo.enter_context(module.register_forward_pre_hook(current.lend_positions, with_kwargs=True))
@@ -81,9 +83,3 @@ def counts_cached_tokens(module: nn.Module) -> bool:
 @cache
 def _names(forward: Any) -> set[str]:
     return names_reached(forward) if isinstance(inspect.unwrap(forward), FunctionType) else set()
-
-
-def _shadow(module: nn.Module, name: str, value: Any, undo: ExitStack) -> None:
-    own = vars(module)
-    undo.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
-    own[name] = value

@@ -1,6 +1,6 @@
 """One forward pass over the cache: what the model's layers call in place of their own operations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -32,12 +32,18 @@ class Step(Protocol):
 class PagedStep:
     """Layers are told apart by the order of their calls, so one module may serve as several."""
 
-    def __init__(self, cache: KVCache, batches: Sequence[AttentionBatch], states: StateBatch | None) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        batches: Sequence[AttentionBatch],
+        states: StateBatch | None,
+        copies: Mapping[Any, Any] | None = None,
+    ) -> None:
         self.cache = cache
         self.batches = batches  # one for each group
         self.states = states
         self.calls = 0
-        self._copies: dict[tuple[int, torch.device], Any] = {}
+        self._copies: dict[tuple[int, torch.device], Any] = dict(copies or {})
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: dict[str, Any]

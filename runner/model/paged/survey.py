@@ -14,6 +14,7 @@ from runner.model.paged.attention import latent_of, paged_attention
 from runner.model.paged.layers import AttentionLayer, Layer, NotPageableError, RecurrentLayer
 from runner.model.paged.seams import open_seams
 from runner.model.passes import input_device
+from runner.model.swaps.handover import leave_logits
 
 _SERVING, _SURVEYING = "llm_runner", "llm_runner_survey"  # only the second has masks made for it
 _ATTENTION_TYPES = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -35,6 +36,7 @@ def survey_layers(model: Any, undo: ExitStack) -> list[Layer]:
     undo.callback(model.set_attn_implementation, model.config._attn_implementation)
     model.set_attn_implementation(_SURVEYING)
     open_seams(model, undo)
+    leave_logits(model, undo)
 
     layers, _ = _run(model)
     if not layers:

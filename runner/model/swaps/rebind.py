@@ -1,14 +1,36 @@
-"""Gives one module's forward other functions under the global names that it calls.
+"""Gives one module another forward, or its own with other functions under the global names that it calls.
 
 Assigning to the globals themselves would change every other model of that class in the process.
 """
 
 import inspect
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
+
+
+def shadow(owner: object, name: str, value: Any, undo: ExitStack) -> None:
+    """Set an attribute of this one object until `undo` is closed."""
+    own = vars(owner)
+    undo.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
+    own[name] = value
+
+
+def own_forward(module: nn.Module) -> Any:
+    return getattr(module, _forward_name(module))
+
+
+def replace_forward(module: nn.Module, forward: Any, undo: ExitStack) -> None:
+    shadow(module, _forward_name(module), forward, undo)
+
+
+def _forward_name(module: nn.Module) -> str:
+    """accelerate's hook takes the name, and calls the module's own by another."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
 
 
 def names_reached(function: Any) -> set[str]:

@@ -1,94 +1,61 @@
-"""The fused kernels, and runner/model/swaps/cuda.py, which swaps them in. Cases run in `interpreted`."""
+"""The fused kernels, in Triton's interpreter, compiled, and on a real card."""
 
 import pytest
 import torch
 
-from runner.kernels.cuda import attention_kernel
-from runner.kernels.reference import ReferenceAttention
 from tests.runner.kernels.cuda.without_gpu import CAPABILITIES
-from tests.runner.model.paged_model import paged_model
-from tests.tiny import save_tiny_model
-
-BOTH = ["fused norm", "fused rotary"]
-EXPECTED = {
-    "llama": BOTH,
-    "gemma3": BOTH,  # its norms add 1 to their weights, and it has one over each head
-    "gpt_neox": ["fused rotary"],  # layer norms, and a quarter of each head turns
-    "gpt2": [],
-}
 
 
-def fuse(folder, device="cpu", kernel=ReferenceAttention):
-    from runner.model.swaps.cuda import fuse_for_gpu
+def check_kernels(device, dtype):
+    from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
-    model, probe, executor = paged_model(folder, kernel(), device)
-    faults = []
+    from runner.kernels.cuda.fused import add_rms_norm, rms_norm, rotate
 
-    def fault():
-        faults.append(probe.fault(executor()))
-        return faults[-1]
+    def assert_close(actual, expected):
+        tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
-    names = fuse_for_gpu(model, fault)
-    assert not any(faults)
-    return names
-
-
-@pytest.mark.parametrize("family", EXPECTED)
-def test_fusions_go_where_they_compute_the_same(interpreted, tmp_path, family):
-    folder = save_tiny_model(tmp_path, family, num_attention_heads=2)
-    assert interpreted(fuse, folder) == EXPECTED[family]
-
-
-def fuse_lookalikes():
-    from transformers import CohereConfig
-    from transformers.models.cohere.modeling_cohere import CohereAttention, CohereLayerNorm
-
-    from runner.model.swaps.cuda import fuse_for_gpu
-
-    # The norm has the same attributes but subtracts the mean; the rotation pairs neighbouring dimensions.
-    attention = CohereAttention(CohereConfig(hidden_size=64, num_attention_heads=4), layer_idx=0)
-    return fuse_for_gpu(torch.nn.Sequential(CohereLayerNorm(64), attention), lambda: None)
+    torch.manual_seed(0)
+    merged, weight = torch.randn(1, 5, 7 * 24).to(device, dtype), torch.randn(24).to(device, dtype)
+    heads = merged[..., 24:120].view(1, 5, 4, 24)  # as a merged product leaves them
+    for x in (heads, heads.transpose(1, 2), merged[..., 3:27], merged[0, 0, :48:2]):
+        for offset in (0.0, 1.0):
+            settings = {"weight": weight, "epsilon": 0.1, "offset": offset}
+            gains, addend = weight.float() + offset, torch.randn(x.shape).to(x)
+            assert_close(rms_norm(x, **settings), torch.rms_norm(x.float(), [24], gains, 0.1))
+        total, normed = add_rms_norm(x, addend, **settings)
+        assert total.equal(x + addend)
+        assert_close(normed, torch.rms_norm(total.float(), [24], gains, 0.1))
+    query, key = heads.transpose(1, 2).split([3, 1], dim=1)
+    for turned in (24, 6):
+        inputs = query, key, *torch.randn(2, 1, 5, turned).to(query)
+        for pair in zip(rotate(*inputs), apply_rotary_pos_emb(*(x.float() for x in inputs)), strict=True):
+            assert_close(*pair)
 
 
-def test_modules_that_only_look_alike_are_left_alone(interpreted):
-    assert interpreted(fuse_lookalikes) == []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_interpreted_kernels_match_torch(interpreted, dtype):
+    interpreted(check_kernels, "cpu", dtype)
 
 
-def modules_changed_despite_a_fault(folder):
-    from runner.model.swaps.cuda import fuse_for_gpu
-
-    model, _, _ = paged_model(folder, ReferenceAttention())
-    changed = []
-
-    def count():
-        changed.append(sum("forward" in vars(module) for module in model.modules()))
-        return "it is wrong"
-
-    assert fuse_for_gpu(model, count) == []
-    count()
-    return changed
-
-
-def test_a_fusion_that_the_probe_refuses_is_undone(interpreted, tiny_model):
-    assert interpreted(modules_changed_despite_a_fault, tiny_model) == [5, 2, 0]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_kernels_match_torch_on_a_card(gpu, dtype):
+    check_kernels("cuda", dtype)
 
 
 def launch_fused():
-    from runner.kernels.cuda.fused import rms_norm, rotate
+    from runner.kernels.cuda.fused import add_rms_norm, rms_norm, rotate
 
     for tokens in (1, 7, 16):
-        x = torch.empty((1, tokens, 4096), dtype=torch.bfloat16)
+        x = torch.empty((1, tokens, 4096), dtype=torch.float16)
         rms_norm(x, weight=x[0, 0], epsilon=1e-5, offset=0.0)
+        add_rms_norm(x, x, weight=x[0, 0], epsilon=1e-5, offset=0.0)
         heads = x.view(1, tokens, 32, 128).transpose(1, 2)
         rotate(heads, heads[:, :8], heads[:, 0], heads[:, 1])
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_each_fused_kernel_compiles_once(compiled, capability):
-    assert [binary.name for binary in compiled(capability, launch_fused)] == ["_rms_norm", "_rotate"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", EXPECTED)
-def test_fusions_pass_the_probe_on_the_gpu(tmp_path, family):
-    assert fuse(save_tiny_model(tmp_path, family), "cuda", attention_kernel) == EXPECTED[family]
+    binaries = compiled(capability, launch_fused)
+    assert [binary.name for binary in binaries] == ["_rms_norm", "_rms_norm", "_rotate"]
+    assert not any(binary.spilled_bytes for binary in binaries)

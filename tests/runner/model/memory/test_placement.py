@@ -12,15 +12,9 @@ from runner.model.files.contents import Checkpoint
 from runner.model.files.pretrained import build_skeleton
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import plan_load
+from tests.tiny import LLAMA_8B
 
 GIB = 2**30
-LLAMA_8B = {
-    "vocab_size": 128_256,
-    "intermediate_size": 14_336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "dtype": "bfloat16",
-}
 LLAMA_70B = {
     "hidden_size": 8192,
     "intermediate_size": 28_672,
@@ -106,8 +100,8 @@ def test_idle_cards_are_named_and_do_not_decide_the_precision(plan, caplog):
 
 
 def test_only_the_layers_that_no_card_holds_go_to_the_cpu_and_with_a_warning(plan, caplog):
-    assert shares(plan(16)) == {"cuda:0": "embed_tokens, layers 0-28, norm, lm_head", "cpu": "layers 29-31"}
-    assert "3 of the model's parts stay off the GPUs" in caplog.text
+    assert shares(plan(16)) == {"cuda:0": "embed_tokens, layers 0-27, norm, lm_head", "cpu": "layers 28-31"}
+    assert "4 of the model's parts stay off the GPUs" in caplog.text
 
 
 def test_cards_are_filled_before_offloading_unless_the_operator_has_set_a_budget(plan):

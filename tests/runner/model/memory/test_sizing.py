@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from dev.card import Card
-from runner import LoadOptions, ModelLoadError
+from runner import LLMPipeline, LoadOptions, ModelLoadError, SamplingParams
 from runner.engine.cache.layout import CacheLayout
 from runner.model.memory.sizing import StepLimits, count_blocks, largest_plan, step_limits
-from tests.runner.model.steps import load
+from tests.oracle import tiny_prompt
+from tests.tiny import save_tiny_model
 
 MIB = 2**20
 
@@ -31,9 +32,14 @@ def test_the_measured_step_is_the_largest_that_the_scheduler_may_make(context):
     assert max(span.end for span in spans) == context
 
 
-def test_a_full_step_stays_within_the_budget_and_the_cache_takes_the_rest(cards, tiny_model):
-    card = cards(Card(), Card()).cards[1]
-    served = load(tiny_model, max_memory={1: 20 * MIB}, max_num_seqs=8, max_num_batched_tokens=256)
-    torch.cuda.reset_peak_memory_stats(1)
-    served.executor.forward(largest_plan(StepLimits(256, 8), 2048, served.layout))
-    assert 19 * MIB < card.peak <= 20 * MIB
+def test_scoring_a_prompt_beside_a_crowd_stays_within_the_budget_and_the_cache_takes_the_rest(
+    cards, tmp_path
+):
+    model, card = save_tiny_model(tmp_path, vocab_size=20_000), cards(Card(), Card(2**30)).cards[1]
+    with LLMPipeline(model, max_memory={1: 85 * MIB}, max_num_seqs=16, max_num_batched_tokens=512) as llm:
+        torch.cuda.reset_peak_memory_stats(1)
+        params = [SamplingParams(max_tokens=4, top_p=0.9)] * 15 + [
+            SamplingParams(max_tokens=1, prompt_logprobs=5)
+        ]
+        llm.generate_batch([*([5 + row] for row in range(15)), tiny_prompt(900)], params)
+    assert 55 * MIB < card.peak <= 85 * MIB

@@ -10,12 +10,13 @@ from runner.model.paged.collator import collate
 from runner.model.paged.decode_inputs import DecodeInputs
 
 BLOCK_SIZE, CONTEXT, PADDING = 4, 32, 999
+CPU = torch.device("cpu")
 LAYOUT = CacheLayout(PADDING, BLOCK_SIZE, (None, Window(6)))
 
 
 @pytest.fixture
 def inputs():
-    return DecodeInputs(8, CONTEXT, LAYOUT, torch.device("cpu"))
+    return DecodeInputs(8, CONTEXT, LAYOUT, [CPU])
 
 
 def decoding(position, blocks, drafts=()):
@@ -26,7 +27,7 @@ def decoding(position, blocks, drafts=()):
 
 def assert_holds(inputs, spans, rows):
     padding = Span(0, 0, (0,), (Table((PADDING,)),) * 2, 1, 1)
-    actual = inputs.views(rows)
+    actual = inputs.views(rows, CPU)
     expected = collate(spans + [padding] * (rows - sum(span.width for span in spans)), LAYOUT)
     assert actual.input_ids.tolist() == expected.input_ids.tolist()
     assert actual.position_ids.tolist() == expected.position_ids.tolist()
@@ -65,12 +66,12 @@ def test_buffers_match_the_collator_as_sequences_join_leave_guess_and_move(input
 def test_a_placeholder_takes_the_id_that_the_step_before_drew(inputs):
     spans = [Span.of(0, [5, token], 1, 2, [3], 1) for token in (~2, 9, ~0)]
     inputs.send(spans, 4, torch.tensor([70, 71, 72]))
-    assert inputs.views(4).input_ids.tolist() == [[72, 9, 70, 0]]
+    assert inputs.views(4, CPU).input_ids.tolist() == [[72, 9, 70, 0]]
 
 
 def test_padding_rows_neither_read_nor_write_a_state():
-    inputs = DecodeInputs(4, CONTEXT, replace(LAYOUT, state_slots=9), torch.device("cpu"))
+    inputs = DecodeInputs(4, CONTEXT, replace(LAYOUT, state_slots=9), [CPU])
     for count in (4, 2):
         inputs.send([decoding(1, [row])._replace(states=StateSlots(row, 4 + row)) for row in range(count)], 4)
-    states = inputs.views(4).states
+    states = inputs.views(4, CPU).states
     assert (states.sources.tolist(), states.targets.tolist()) == ([0, 1, -1, -1], [4, 5, -1, -1])

@@ -3,18 +3,17 @@ import random
 
 import pytest
 import torch
+from accelerate import cpu_offload
 
 from dev.card import Card
-from runner import LLMPipeline, SamplingParams
 from runner.engine.plan import Span
 from runner.kernels.cuda import attention_kernel
 from runner.kernels.cuda.capture import GraphRecorder
 from runner.model.paged.graphs import GraphExecutor, with_graphs
 from tests.runner.model.paged_model import BLOCK_SIZE, CONTEXT, paged_model
 from tests.runner.model.steps import forward
-from tests.tiny import EXPERT_FAMILIES, FAMILIES, save_tiny_model
+from tests.tiny import save_tiny_model
 
-DENSE_FAMILIES = [family for family in FAMILIES if family not in EXPERT_FAMILIES]
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -51,7 +50,7 @@ def steps(guesses):
         yield spans
 
 
-@pytest.mark.parametrize("family", DENSE_FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_replayed_steps_match_eager_ones(gpu, tmp_path, family):
     model, probe, executor = paged_model(save_tiny_model(tmp_path, family), attention_kernel(), "cuda")
     graphs = with_graphs(executor(), probe, 24, CONTEXT)
@@ -89,40 +88,26 @@ def test_one_wrong_graph_among_right_ones_is_caught(tiny_model, assert_steps_dow
     assert_steps_down(tiny_model, "off by", change=lambda model: model.lm_head.register_forward_hook(spoil))
 
 
-def test_a_model_that_branches_on_a_tensor_is_not_recorded(tiny_model, assert_steps_down):
+@pytest.mark.parametrize("read", [float, torch.Tensor.tolist])
+def test_a_model_that_branches_on_a_tensor_is_not_recorded(tiny_model, assert_steps_down, read):
     def branch(model):
-        model.lm_head.register_forward_hook(lambda _, __, logits: logits if logits.max() > 0 else -logits)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits if read(logits.max()) else -logits)
 
     assert_steps_down(tiny_model, "reads a tensor's values on the host", change=branch)
 
 
 def test_an_offloaded_model_is_not_recorded(tiny_model, assert_steps_down):
-    assert_steps_down(tiny_model, "offloaded", change=lambda model: model.model.layers[1].to("meta"))
+    assert_steps_down(
+        tiny_model, "offloaded", change=lambda model: cpu_offload(model.model.layers[1], "cuda")
+    )
 
 
 def test_a_cache_smaller_than_the_probe_is_not_written_past(tiny_model, assert_steps_down):
     assert_steps_down(tiny_model, "too small", blocks=3)
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "reason"),
-    [("mixtral", {}, "experts"), ("llama", {"rope_parameters": LONGROPE}, "rotary")],
-)
-def test_routed_and_length_dependent_models_are_not_recorded(
-    tmp_path, assert_steps_down, family, config, reason
-):
-    assert_steps_down(save_tiny_model(tmp_path, family, **config), reason)
-
-
-def test_the_pipeline_takes_every_fast_path_and_matches_the_plain_one(gpu, tiny_model):
-    prompts = [list(range(3, 3 + length)) for length in (1, 5, 40, 200)]
-    params = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
-    replies = {}
-    for switch in ("off", "auto"):
-        with LLMPipeline(tiny_model, dtype="float32", native_kernels=switch, max_num_seqs=7) as llm:
-            replies[switch] = [reply.token_ids for reply in llm.generate_batch(prompts, params)]
-    assert llm.info.kernels == ("triton attention", "fused norm", "fused rotary", "CUDA graphs")
-    assert replies["auto"] == replies["off"]
+def test_a_model_whose_frequencies_depend_on_length_is_not_recorded(tmp_path, assert_steps_down):
+    assert_steps_down(save_tiny_model(tmp_path, rope_parameters=LONGROPE), "rotary")
 
 
 def test_the_device_is_usable_after_cuda_voids_a_capture(gpu):

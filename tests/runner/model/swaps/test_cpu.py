@@ -13,6 +13,7 @@ from runner.model.files.network import load_network, resident_bytes
 from runner.model.memory.plan import plan_load
 from runner.model.swaps.cpu import FUSED, PACKED, tune_for_cpu
 from runner.model.swaps.packed import PackedModule
+from runner.model.swaps.tuner import Tuner
 from tests.checkpoints import save_source
 from tests.programs import require
 from tests.runner.model.paged_model import executors
@@ -64,10 +65,15 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=5e-4, rtol=1e-4)
 
 
+def tune(model, cache=None, fault=lambda: None):
+    tune_for_cpu(model, tuner := Tuner(fault), cache)
+    return tuner.kept
+
+
 def tune_unchecked(model):
     """With a check that passes anything, so that the tuning's own judgement is what is tested."""
     expected, (cache, logits) = own_logits(model), paged(model)
-    kept = tune_for_cpu(model, lambda: True, cache)
+    kept = tune(model, cache)
     assert_same(logits(), expected)
     return kept
 
@@ -86,7 +92,7 @@ def test_each_family_keeps_its_logits_and_is_fused_only_if_it_computes_the_same(
 def test_models_off_the_paged_backend_get_packed_linears(tmp_path, family):
     model = load(tmp_path, family)
     expected = own_logits(plain(tmp_path))
-    assert tune_for_cpu(model, lambda: True) == [PACKED]
+    assert tune(model) == [PACKED]
     assert_same(own_logits(model), expected)
 
 
@@ -127,14 +133,14 @@ def test_a_layer_that_only_looks_like_llama_is_left_unfused(tmp_path, change):
     assert tune_unchecked(model) == [PACKED]
 
 
-@pytest.mark.parametrize("check", [lambda: False, lambda: 1 / 0], ids=["fails", "raises"])
+@pytest.mark.parametrize("check", [lambda: "it is off", lambda: 1 / 0], ids=["fails", "raises"])
 def test_fusion_that_fails_its_check_is_undone(tmp_path, check, caplog):
     model = load(tmp_path)
     layers, expected, (cache, logits) = model.model.layers, own_logits(model), paged(model)
-    assert tune_for_cpu(model, check, cache) == [PACKED]
+    assert tune(model, cache, check) == [PACKED]
     assert model.model.layers is layers
     assert_same(logits(), expected)
-    assert f"Serving without {FUSED}" in caplog.text
+    assert f"Running without {FUSED}" in caplog.text
 
 
 def test_one_narrow_copy_of_the_weights_is_kept(tmp_path):

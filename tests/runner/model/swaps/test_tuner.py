@@ -4,9 +4,8 @@ from runner.model.swaps.tuner import Tuner
 def test_a_swap_is_undone_if_it_is_wrong_slower_or_broken(caplog):
     applied = []
     changes = {"faster": -2, "slower": 1, "harmless": 0, "wrong": -5}
-    tuner = Tuner(
-        lambda: "it is off" if "wrong" in applied else None, lambda: 10 + sum(changes[n] for n in applied)
-    )
+    tuner = Tuner(lambda: "it is off" if "wrong" in applied else None)
+    tuner.time_with(lambda: 10 + sum(changes[name] for name in applied))
 
     for name in ("faster", "slower", "wrong", "broken", "harmless"):
 

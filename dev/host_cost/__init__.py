@@ -1,0 +1,1 @@
+"""Measures what the host adds to a GPU's steps, on a simulated card."""

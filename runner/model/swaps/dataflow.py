@@ -1,0 +1,60 @@
+"""Watches one forward pass, to learn which module's output reaches which other's input."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+
+
+class Call(NamedTuple):
+    """`input` is the module's only argument, if it has just one; `output` is its first result."""
+
+    module: nn.Module
+    input: Any
+    output: Any
+
+
+class Sum(NamedTuple):
+    terms: tuple[Tensor, Tensor]
+    total: Tensor
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """Tensors are told apart by identity. Modules that ran more than once are left out."""
+
+    calls: list[Call]  # in the order in which they returned
+    sums: list[Sum]
+
+
+class _Sums(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.seen: list[Sum] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in ADDITIONS and not kwargs and all(isinstance(term, Tensor) for term in args):
+            self.seen.append(Sum(args, result))
+        return result
+
+
+def watch(model: nn.Module, step: Callable[[], object]) -> Dataflow:
+    calls: list[Call] = []
+
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        only = args[0] if len(args) == 1 and not kwargs else None
+        calls.append(Call(module, only, output[0] if type(output) is tuple and output else output))
+
+    with ExitStack() as hooks, _Sums() as sums:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        step()
+    counts = Counter(call.module for call in calls)
+    return Dataflow([call for call in calls if counts[call.module] == 1], sums.seen)

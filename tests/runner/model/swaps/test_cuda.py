@@ -1,0 +1,101 @@
+from contextlib import ExitStack
+
+import pytest
+import torch
+from transformers import CohereConfig
+from transformers.models.cohere.modeling_cohere import CohereAttention, CohereLayerNorm
+
+from dev.card import Card
+from runner.engine.plan import Plan
+from runner.kernels.cuda import attention_kernel
+from runner.model.swaps.tuner import Tuner
+from tests.runner.model.paged_model import paged_model
+from tests.runner.model.steps import load, random_tokens, span
+from tests.tiny import save_tiny_model
+
+cuda = pytest.importorskip("runner.model.swaps.cuda")
+
+NORM, ROTARY, MERGED, RESIDUAL = ALL = ["fused norm", "fused rotary", "merged projections", "fused residual"]
+SMALL = {"max_memory": None, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
+
+
+def tune(folder, judge=lambda fault: fault):
+    """Returns the swaps that are kept, the model, and a function that runs a step."""
+    model, probe, executor = paged_model(folder, attention_kernel(), "cuda")
+    tuner, step = Tuner(lambda: judge(probe.fault(executor()))), probe.step(executor())
+    cuda.tune_for_gpu(model, tuner, step, lambda: 1.0)
+    return tuner.kept, model, step
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen2", ALL),
+        ("gemma3", ALL),
+        ("phi3", [NORM, ROTARY, RESIDUAL]),
+        ("gpt_neox", [ROTARY]),
+        ("gpt2", []),
+    ],
+)
+def test_swaps_go_where_they_compute_the_same(gpu, tmp_path, caplog, family, expected):
+    assert tune(save_tiny_model(tmp_path, family))[0] == expected
+    assert "Running without" not in caplog.text
+
+
+def test_modules_that_only_look_alike_are_left_alone(gpu):
+    # The norm has the same attributes but subtracts the mean; the rotation pairs neighbouring dimensions.
+    attention = CohereAttention(CohereConfig(hidden_size=64, num_attention_heads=4), layer_idx=0)
+    model = torch.nn.Sequential(CohereLayerNorm(64), attention).to("cuda")
+    assert not cuda.fuse_norms(model, ExitStack())
+    assert not cuda.fuse_rotary(model, ExitStack())
+
+
+def launches(machine, step):
+    machine.launches.clear()
+    step()
+    return machine.launches.copy()
+
+
+def test_a_layer_takes_four_products_and_two_norms_and_no_more_memory(cards, tiny_model):
+    machine = cards(Card())
+    kept, model, step = tune(tiny_model, lambda fault: "it is wrong")
+    plain, held = launches(machine, step), machine.cards[0].allocated
+    assert not kept
+    assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
+    assert (plain["mm"], plain["_rms_norm"], plain["_rotate"]) == (2 * 7 + 1, 0, 0)
+
+    cuda.tune_for_gpu(model, Tuner(lambda: None), step, lambda: 1.0)
+    tuned = launches(machine, step)
+    assert (tuned["mm"], tuned["_rms_norm"], tuned["_rotate"], tuned["add"]) == (2 * 4 + 1, 2 * 2 + 1, 2, 0)
+    weights = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in model.parameters()
+    }
+    assert sum(weights.values()) == sum(each.nbytes for each in model.parameters())
+    assert machine.cards[0].allocated == held
+
+
+def test_quantised_projections_are_merged_too(cards, tiny_model):
+    machine = cards(Card())
+    served = load(tiny_model, **SMALL, quantization="int8")
+    assert MERGED in served.info.kernels
+    counts = launches(machine, lambda: served.executor.forward(Plan([span(0, random_tokens(3))])))
+    assert counts["multiply_rows"] + counts["mm"] == 2 * 4 + 1
+
+
+def test_a_swap_that_is_slower_on_this_card_is_left_out(cards, tiny_model):
+    cards(Card()).duration = lambda name, _: 1e-3 if name == "_rotate" else 1e-5
+    assert load(tiny_model, **SMALL).info.kernels == (
+        "triton attention",
+        NORM,
+        MERGED,
+        RESIDUAL,
+        "CUDA graphs",
+    )
+
+
+@pytest.mark.parametrize(("seconds", "name"), [(1e-5, "triton attention"), (0.2, "triton decode attention")])
+def test_without_tensor_cores_prompts_take_the_faster_attention(cards, tiny_model, seconds, name):
+    machine = cards(Card(capability=(7, 5)))
+    machine.pace(lambda tokens: seconds if tokens > 1000 else 1e-3)
+    kernels = load(tiny_model, **SMALL).info.kernels
+    assert (kernels[0], kernels[-1]) == (name, "CUDA graphs")

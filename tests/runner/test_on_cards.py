@@ -1,0 +1,121 @@
+"""The whole pipeline on simulated cards, placed by the planner and hooked by accelerate."""
+
+import time
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from dev.card import Card
+from runner import LLMPipeline, LoadOptions, SamplingParams
+from runner.engine.cost import StepCost
+from runner.model.files.contents import Checkpoint
+from runner.model.files.pretrained import build_skeleton
+from runner.model.memory.plan import plan_load
+from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, runtime_of, tiny_prompt
+from tests.tiny import FAMILIES, LLAMA_8B, save_tiny_model
+
+SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
+FAST = {
+    "triton attention",
+    "fused norm",
+    "fused rotary",
+    "merged projections",
+    "fused residual",
+    "CUDA graphs",
+}
+
+
+@pytest.fixture(autouse=True)
+def _two_buckets(monkeypatch):
+    """Recording is most of a load's time here, and test_graphs.py tries the other sizes."""
+    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (2, 8))
+
+
+def assert_matches_generate(llm, oracle):
+    prompts = [tiny_prompt(length) for length in (3, 40)]
+    replies = llm.generate_batch(prompts, greedy(10))
+    assert [reply.token_ids for reply in replies] == [oracle.generate(it, 10, TINY_TOKENS) for it in prompts]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_two_cards_every_paged_family_matches_generate(cards, tmp_path, caplog, family):
+    oracle = Oracle(model := save_tiny_model(tmp_path, family))
+    machine = cards(Card(), Card())
+    with LLMPipeline(model, **SMALL, pipeline_parallel_size=2) as llm:
+        assert all("layer" in llm.info.device_map[card] for card in ("cuda:0", "cuda:1"))
+        assert llm.info.paged
+        assert "Running without" not in caplog.text
+        before = [card.replays for card in machine.cards]
+        assert_matches_generate(llm, oracle)
+    assert all(card.replays > count for card, count in zip(machine.cards, before, strict=True))
+
+
+def test_the_plan_for_an_8b_model_on_two_24_gb_cards_is_paged_with_a_graph_on_each(cards, tmp_path):
+    """Planned at full size, and then run with a narrow model that has every eighth layer."""
+    model = save_tiny_model(tmp_path, num_hidden_layers=4, tie_word_embeddings=False)
+    machine = cards(Card(), Card())
+    checkpoint = Checkpoint(build_skeleton(LlamaConfig(**LLAMA_8B), False), stated_dtype=torch.bfloat16)
+    planned = plan_load(checkpoint, LoadOptions()).device_map
+    device_map = {name: card for name, card in planned.items() if ".layers." not in name}
+    device_map |= {f"model.layers.{index}": planned[f"model.layers.{8 * index}"] for index in range(4)}
+    with LLMPipeline(model, **SMALL, device_map=device_map) as llm:
+        assert llm.info.device_map["cuda:1"] == "layers 2-3, norm, lm_head"
+        assert llm.info.paged
+        assert set(llm.info.kernels) >= FAST
+        before = [card.replays for card in machine.cards]
+        llm.generate([5], greedy(3))
+    assert [card.replays - count for card, count in zip(machine.cards, before, strict=True)] == [3, 3]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+def test_two_cards_and_the_cpu_match_generate(cards, tmp_path, kernels):
+    oracle = Oracle(model := save_tiny_model(tmp_path, num_hidden_layers=3, tie_word_embeddings=False))
+    cards(Card(), Card())
+    places = {"embed_tokens": 0, "rotary_emb": 0, "layers.0": 0, "layers.1": "cpu", "layers.2": 1, "norm": 1}
+    device_map = {f"model.{name}": place for name, place in places.items()} | {"lm_head": 1}
+    with LLMPipeline(model, **SMALL, device_map=device_map, native_kernels=kernels) as llm:
+        assert llm.info.paged
+        assert ("merged projections" in llm.info.kernels) == (kernels == "auto")
+        assert_matches_generate(llm, oracle)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_step_makes_the_host_wait_once_greedy_or_top_p(cards, tiny_model, count):
+    machine = cards(*(Card() for _ in range(count)))
+    with LLMPipeline(tiny_model, **SMALL, pipeline_parallel_size=count) as llm:
+        for sampling in ({"temperature": 0}, {"top_p": 0.9, "seed": 1}):
+            machine.syncs.clear()
+            before = llm.stats().steps
+            params = SamplingParams(max_tokens=30, ignore_eos=True, **sampling)
+            llm.generate_batch([tiny_prompt(length) for length in (3, 5, 9)], params)
+            assert machine.syncs == {"event": llm.stats().steps - before}
+
+
+def test_a_prompts_step_is_charged_its_own_time(cards, tiny_model, monkeypatch):
+    charged = []
+    machine = cards(Card())
+    machine.pace(lambda tokens: 0.1 if tokens == 32 else 1e-3)
+    with LLMPipeline(tiny_model, **SMALL) as llm:
+        monkeypatch.setattr(StepCost, "observe", lambda _, work, seconds: charged.append(seconds))
+        llm.generate(tiny_prompt(35), greedy(1))  # a full chunk, which draws nothing, and a short one
+    assert charged[0] >= 0.2 > charged[1]
+
+
+def test_launching_from_python_does_not_shrink_a_prompts_chunks(cards, tiny_model):
+    machine, chunks = cards(Card()), []
+    machine.pace(lambda tokens: 1e-3)
+
+    def launch_slowly(_, __, kwargs):
+        chunks.append(kwargs["input_ids"].numel())
+        time.sleep(0.02)
+
+    with LLMPipeline(tiny_model, dtype="float32", max_num_seqs=4, max_num_batched_tokens=512) as llm:
+        runtime_of(llm).model.executor.model.register_forward_pre_hook(launch_slowly, with_kwargs=True)
+        with llm.stream([5], greedy(2000)) as stream:
+            for length in (20, 30, 1000):
+                next(stream)
+                with engine_held(llm):
+                    chunks.clear()
+                llm.generate(tiny_prompt(length), greedy(1))
+    assert len(chunks) <= 8
