@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from runner.kernels.cut import Cut
 from runner.kernels.timing import gathered_trials, mismatch, raised
+from runner.model.backends import choose_cut
 from runner.model.files.pretrained import quiet_libraries
 from runner.model.files.synthetic import ModelShape, save_random_model
 from runner.model.machine import Finding, check_machine
@@ -32,6 +34,7 @@ _MIXTURE = replace(_DENSE, layers=2, intermediate=256, experts=16)
 _SMALL = {"max_model_len": 512, "max_num_seqs": 16, "kv_cache_bytes": 2**26}
 _PROMPT_LENGTHS, _NEW_TOKENS = (3, 20, 45, 150), 40
 _TOLERANCE = 0.2  # of the spread of log-probabilities; a wrong path is off by 1 or more
+_VOCABULARY = 128_000  # for the draws
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"top_p": 0.9},
@@ -51,7 +54,7 @@ def run_self_test(model: str | Path | None = None, **options: Any) -> Iterator[F
     yield from check_machine(model, **options)
     gpus = gpus_of(memory_budgets(settings))
     for gpu in gpus:
-        yield _check_draws(torch.device("cuda", gpu))
+        yield _check_draws(gpu, settings)
     if model is not None:
         yield from _check_model("model", model, options)
         return
@@ -122,17 +125,13 @@ def _compare(model: str | Path, options: dict[str, Any]) -> tuple[str, str | Non
     return f"right, {speed:,.0f} tokens/s in {len(prompts)} streams, with {', '.join(info.kernels)}", fault
 
 
-def _check_draws(device: torch.device) -> Finding:
+def _check_draws(gpu: int, settings: LoadOptions) -> Finding:
     """A seed must give the same tokens on the card as on the host, but for a rare tie in rounding."""
-    logits = 3 * torch.randn((64, 128_000), generator=torch.Generator().manual_seed(0))
-    rules = [
-        TokenRules(SamplingParams(**each), prompt=(1, 2), end_tokens=frozenset(), token_limit=logits.shape[1])
-        for each in _SAMPLINGS
-    ]
-    states = [SamplingState(rules[row % len(rules)], seed=row, index=0) for row in range(len(logits))]
-    name = f"{device}: sampling"
+    logits = 3 * torch.randn((64, _VOCABULARY), generator=torch.Generator().manual_seed(0))
+    name = f"cuda:{gpu}: sampling"
     try:
-        on_device = partial(sample, logits.to(device), states)
+        states = _sampling_states(len(logits), choose_cut([gpu], _VOCABULARY, settings))
+        on_device = partial(sample, logits.to(gpu), states)
         actual, start = on_device(), time.perf_counter()
         on_device()
         seconds = time.perf_counter() - start
@@ -142,3 +141,9 @@ def _check_draws(device: torch.device) -> Finding:
     same = sum(isinstance(one, Draw) and one == other for one, other in pairs)
     detail = f"{same} of {len(logits)} draws are the host's, in {seconds * 1000:.3g} ms"
     return Finding(name, detail, ok=same >= len(logits) - 1)
+
+
+def _sampling_states(count: int, cut: Cut) -> list[SamplingState]:
+    make = partial(TokenRules, prompt=(1, 2), end_tokens=frozenset[int](), token_limit=_VOCABULARY, cut=cut)
+    rules = [make(SamplingParams(**each)) for each in _SAMPLINGS]
+    return [SamplingState(rules[row % len(rules)], seed=row, index=0) for row in range(count)]

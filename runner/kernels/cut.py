@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+TRITON_CUT = "triton top-p"
 _MASS_UNIT = 2.0**48  # sums of integers come out the same in whatever order a GPU adds them
 _DIGITS = ((20, 2048), (10, 1024), (0, 1024))  # (shift, radix) of a non-negative float32's 31 bits
 

@@ -12,13 +12,19 @@ import torch
 
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
+from runner.kernels.cut import Cut, reference_cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import DecodeOnly, ReferenceAttention
 from runner.kernels.timing import Trial, is_gathering, report
 from runner.model.files.checkpoint import summary
 from runner.model.interface import Executor
-from runner.model.kernel_checks import attention_fault, prompts_favour_reference, recurrence_fault
+from runner.model.kernel_checks import (
+    attention_fault,
+    cut_beats_reference,
+    prompts_favour_reference,
+    recurrence_fault,
+)
 from runner.model.padded.executor import PaddedExecutor
 from runner.model.paged.cache import Kernels, KVCache
 from runner.model.paged.executor import PagedExecutor
@@ -131,6 +137,14 @@ def choose_backend(
         "it cannot be served" if probe.is_float32 else "if rounding is the cause, DTYPE=float32 will help"
     )
     raise ModelLoadError(f"the model does not reproduce its own logits token by token ({fault}); {advice}")
+
+
+def choose_cut(gpus: Sequence[int], vocab: int, options: LoadOptions) -> Cut:
+    """For top-k and top-p. The logits may arrive on any of `gpus`."""
+    kernel: Cut | None = _native("cut_kernel", "cuda", options) if gpus else None
+    if kernel and all(cut_beats_reference(kernel, vocab, torch.device("cuda", gpu)) for gpu in gpus):
+        return kernel
+    return reference_cut
 
 
 def _survey(model: Any, undo: ExitStack) -> list[Layer]:

@@ -11,6 +11,7 @@ from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
+from runner.kernels.cut import Cut, reference_cut
 from runner.model.files.held import HeldFile
 from runner.status import ModelInfo
 
@@ -56,6 +57,7 @@ class ServedModel:
     weight_files: tuple[HeldFile, ...]  # with config.json; what a saved state's fingerprint covers
     # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
     rope_switch: int | None = None
+    cut: Cut = reference_cut  # for top-k and top-p on a device
 
     @cached_property
     def token_limit(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout
 from runner.engine.plan import Span
+from runner.kernels.cut import TRITON_CUT, Cut, reference_cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import ReferenceAttention
@@ -20,6 +21,8 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _CONTEXT = 1100  # long enough for a kernel to split it
 _WINDOW = 50
 _RECURRENT_TOKENS = 12
+_CUT_ROWS = 8  # torch's cut slows with every further row, and Triton's only once the card is full
+_CUT_TOLERANCE = 0.05  # one kept token in 400: rounding may move a cut past a few
 
 
 def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> str | None:
@@ -49,6 +52,23 @@ def prompts_favour_reference(kernel: PagedAttention, layer: AttentionLayer, bloc
     }
     name, reference = list(ways.items())[-1]
     return fastest(ways, reference(), _TOLERANCE[layer.dtype], replayed=False) == name
+
+
+@torch.inference_mode()
+def cut_beats_reference(kernel: Cut, vocab: int, device: torch.device) -> bool:
+    """Whether it keeps the same tokens as torch's cut, for top-k and for top-p, and is no slower."""
+    logits = 3 * torch.randn((_CUT_ROWS, vocab), generator=torch.Generator().manual_seed(0))
+    weights, shares = logits.softmax(1), torch.linspace(0.5, 0.99, _CUT_ROWS, dtype=torch.float64)[:, None]
+    weights, shares, counts = (each.to(device) for each in (weights, shares, (shares * vocab / 16).ceil()))
+
+    def kept(cut: Cut) -> Tensor:
+        both = weights.repeat(2, 1, 1)
+        cut(both[0], counts, count=True)
+        cut(both[1], shares, count=False)
+        return both > 0
+
+    ways = {TRITON_CUT: partial(kept, kernel), "torch top-p": partial(kept, reference_cut)}
+    return fastest(ways, kept(reference_cut), _CUT_TOLERANCE, replayed=False) == TRITON_CUT
 
 
 def recurrence_fault(kernel: Recurrences, layer: RecurrentLayer) -> str | None:

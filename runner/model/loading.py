@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from runner.engine.cache.layout import CacheLayout
+from runner.kernels.cut import TRITON_CUT, reference_cut
 from runner.kernels.timing import is_gathering, seconds
-from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend
+from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend, choose_cut
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.network import load_network, resident_bytes
 from runner.model.files.pretrained import quiet_libraries
@@ -77,16 +78,18 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
         with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
             probed = _probe_and_tune(network, load_plan, options, threads)
+        cut = choose_cut(list(free), probed.probe.vocab_size, options)
         limits = step_limits(options, on_gpu=bool(free))
         executor, layout = _make_executor(probed, load_plan, options, limits, free)
 
     context = layout.longest(load_plan.context)
+    extras = {TRITON_CUT: cut is not reference_cut, GRAPHS: isinstance(executor, GraphExecutor)}
     info = ModelInfo(
         model_id=str(model),
         dtype=str(load_plan.precision.arithmetic).removeprefix("torch."),
         quantization=load_plan.precision.quantization,
         device_map=describe_map(load_plan.device_map, load_plan.footprint),
-        kernels=(*probed.kernels, *([GRAPHS] if isinstance(executor, GraphExecutor) else [])),
+        kernels=(*probed.kernels, *filter(extras.get, extras)),
         paged=isinstance(probed.backend, PagedBackend),
         vocab_size=probed.probe.vocab_size,
         weight_bytes=resident_bytes(network),
@@ -106,7 +109,14 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         executor = RopeGroups(executor, network, scaling)
         rope_switch = None if scaling.dynamic else scaling.switch
     return ServedModel(
-        executor, checkpoint.tokenizer, info, layout, checkpoint.eos_token_ids, checkpoint.files, rope_switch
+        executor,
+        checkpoint.tokenizer,
+        info,
+        layout,
+        checkpoint.eos_token_ids,
+        checkpoint.files,
+        rope_switch,
+        cut,
     )
 
 
@@ -129,9 +139,8 @@ def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threa
 
             tune_for_gpu(model, tuner, probe.step(eager), partial(replay_seconds, eager))
         elif load_plan.native_cpu:
-            if (
-                is_gathering()
-            ):  # Only for a report: the native layers always win, and a CPU's times are noisy.
+            # Only for a report: the native layers always win, and a CPU's times are noisy.
+            if is_gathering():
                 tuner.time_with(partial(seconds, probe.step(eager), eager.device))
             tune_for_cpu(model, tuner, eager.cache)
     elif load_plan.native_cpu:

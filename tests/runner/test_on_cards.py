@@ -7,8 +7,11 @@ import torch
 from transformers import LlamaConfig
 
 from dev.card import Card
+from dev.card.stand_ins import STAND_INS
 from runner import LLMPipeline, LoadOptions, SamplingParams
 from runner.engine.cost import StepCost
+from runner.kernels.cut import reference_cut
+from runner.model.backends import choose_cut
 from runner.model.files.contents import Checkpoint
 from runner.model.files.pretrained import build_skeleton
 from runner.model.memory.plan import plan_load
@@ -22,6 +25,7 @@ FAST = {
     "fused rotary",
     "merged projections",
     "fused residual",
+    "triton top-p",
     "CUDA graphs",
 }
 
@@ -86,10 +90,25 @@ def test_a_step_makes_the_host_wait_once_greedy_or_top_p(cards, tiny_model, coun
     with LLMPipeline(tiny_model, **SMALL, pipeline_parallel_size=count) as llm:
         for sampling in ({"temperature": 0}, {"top_p": 0.9, "seed": 1}):
             machine.syncs.clear()
+            machine.launches.clear()
             before = llm.stats().steps
             params = SamplingParams(max_tokens=30, ignore_eos=True, **sampling)
             llm.generate_batch([tiny_prompt(length) for length in (3, 5, 9)], params)
             assert machine.syncs == {"event": llm.stats().steps - before}
+            assert bool(machine.launches["cut_rows"]) == ("top_p" in sampling)
+
+
+@pytest.mark.parametrize("trouble", [None, "slow", "wrong top-k", "wrong top-p"])
+def test_triton_cuts_top_p_only_where_it_is_right_and_faster(cards, monkeypatch, trouble):
+    def cut_rows(amounts, **others):
+        is_wrong = trouble == ("wrong top-k" if others["COUNT"] else "wrong top-p")
+        right(amounts=amounts * (0.9 if is_wrong else 1), **others)
+
+    right = STAND_INS["cut_rows"]
+    monkeypatch.setitem(STAND_INS, "cut_rows", cut_rows)
+    cards(Card()).duration = lambda name, _: 0.1 if (name, trouble) == ("cut_rows", "slow") else 1e-5
+    assert (choose_cut([0], 3000, LoadOptions()) is reference_cut) == bool(trouble)
+    assert choose_cut([0], 3000, LoadOptions(native_kernels="off")) is reference_cut
 
 
 def test_a_prompts_step_is_charged_its_own_time(cards, tiny_model, monkeypatch):

@@ -15,6 +15,7 @@ def _small(monkeypatch):
         shape = replace(getattr(self_test, name), layers=2, hidden=128, intermediate=64, vocab=512)
         monkeypatch.setattr(self_test, name, shape)
     monkeypatch.setattr(self_test, "_NEW_TOKENS", 6)
+    monkeypatch.setattr(self_test, "_VOCABULARY", 3000)
     monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (4, 8))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
@@ -54,6 +55,7 @@ def test_a_wrong_kernel_is_named_and_the_other_paths_still_pass(cards, tiny_mode
         "system",
         "cuda:1: sampling",
         "model: direct handover",
+        "model: triton top-p",
         "model: CUDA graphs",
         "model: replies",
     ):

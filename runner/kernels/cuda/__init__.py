@@ -2,6 +2,7 @@
 
 import logging
 
+from runner.kernels.cut import Cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences
 
@@ -22,3 +23,9 @@ def recurrence_kernel() -> Recurrences:
     from runner.kernels.cuda.recurrent import TritonRecurrences
 
     return TritonRecurrences()
+
+
+def cut_kernel() -> Cut:
+    from runner.kernels.cuda.cut import triton_cut
+
+    return triton_cut

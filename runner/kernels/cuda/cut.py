@@ -2,10 +2,11 @@
 # ruff: noqa: N803
 """The cut of top-k and top-p in one launch. torch takes fifty, and moves five times the bytes."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from runner.kernels.cuda.launch import on_card_of
 
 _TILE = 2048
 
@@ -39,5 +40,5 @@ def cut_rows(weights, amounts, row_stride, vocab, COUNT: tl.constexpr, TILE: tl.
 
 def triton_cut(weights: Tensor, amounts: Tensor, *, count: bool) -> None:
     rows, vocab = weights.shape
-    with torch.cuda.device_of(weights):
+    with on_card_of(weights, amounts):
         cut_rows[(rows,)](weights, amounts.contiguous(), weights.stride(0), vocab, count, _TILE, num_warps=16)

@@ -89,6 +89,7 @@ def test_a_swap_that_is_slower_on_this_card_is_left_out(cards, tiny_model):
         NORM,
         MERGED,
         RESIDUAL,
+        "triton top-p",
         "CUDA graphs",
     )
 
