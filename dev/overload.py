@@ -43,9 +43,9 @@ class OpenEnded(Workload):
         # At this temperature each allowed token is as likely as the next, and one of them ends the reply.
         tokens = list(range(1000, 1000 + sum(self.max_tokens) // 2 - LEAST_TOKENS))
         ending = {"allowed_token_ids": tokens, "stop_token_ids": tokens[:1], "min_tokens": LEAST_TOKENS}
-        for number, body in enumerate(super().bodies(seed, name)):
+        for index, body in enumerate(super().bodies(seed, name)):
             del body["max_tokens"]
-            yield body | ending | {"temperature": 100, "seed": number}
+            yield body | ending | {"temperature": 100, "seed": index}
 
 
 @dataclass

@@ -25,7 +25,7 @@ from dev.servers import REFERENCE_MODEL
 from runner import LLMPipeline, download_model
 
 _TOKENS = 128
-# Mean gaps in nats, with and without the kernels that round a layer's inputs. The packages round too, to 16 bits.
+# Mean gaps in nats, with and without the kernels that round a layer's inputs. The packages round to 16 bits.
 _MOST_GAP = {"off": 0.03, "auto": 0.1}
 _ONLY_EXPERTS = ("ct-fp8-block", "fp8-block")  # Blocks of 128 need wider layers than SmolLM2-135M has.
 _EXPERTS = ("ct-w4a16", "gptq-4", "gptq-act-order", "awq", "gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K")

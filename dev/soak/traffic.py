@@ -116,9 +116,9 @@ def _form(rng: random.Random) -> Ask:
 def _costly(rng: random.Random) -> Ask:
     """The inputs of `dev.neighbours`, cut to this context."""
     if rng.random() < 0.1:
-        many = [[]] * 10**6
-        fields = rng.choice([{"unused": many}, {"messages": [{"role": "user", "content": many}]}])
-        return Ask(CHAT, _json({"messages": _messages(rng), **fields}), statuses=(400, 413))
+        many: list[list[int]] = [[]] * 10**6
+        places: list[Body] = [{"unused": many}, {"messages": [{"role": "user", "content": many}]}]
+        return Ask(CHAT, _json({"messages": _messages(rng), **rng.choice(places)}), statuses=(400, 413))
     kinds: list[Callable[[], Body]] = [
         lambda: {"n": 4, "ignore_eos": True},
         lambda: {"cache_prompt": False, "ignore_eos": True},

@@ -28,7 +28,7 @@ class ContentBlock(Nested):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: dict[str, Any] = {}
+    input: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     tool_use_id: str = ""
     content: str | Items[dict[str, Any]] | None = None
     is_error: bool | None = None

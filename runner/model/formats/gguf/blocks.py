@@ -28,7 +28,8 @@ def _spread(octets: Tensor, bits: int, run: int) -> Tensor:
             mask * 0x0101010101010101,
         )
     shifts = torch.arange(0, 8, bits, dtype=runs.dtype, device=runs.device)
-    return (runs[..., None, :] >> shifts[:, None]).bitwise_and_(mask).view(torch.uint8).flatten(-3)
+    shifted: Tensor = runs[..., None, :] >> shifts[:, None]
+    return shifted.bitwise_and_(mask).view(torch.uint8).flatten(-3)
 
 
 def _five_bits(octets: Tensor) -> Tensor:
