@@ -29,6 +29,8 @@ FLAGS: dict[str, str | Refused | None] = {
     "--max-logprobs *": "--max-top-logprobs",
     "--shutdown-timeout *": "--drain-seconds",
     "--device-memory-utilization *": "--gpu-memory-utilization",
+    "--spec-model *": "--draft-model",
+    "--speculative-model *": "--draft-model",
     "-q *": "--quantization",
     "-tp *": "--tensor-parallel-size",
     "-pp *": "--pipeline-parallel-size",
@@ -51,6 +53,7 @@ FLAGS: dict[str, str | Refused | None] = {
             *("--disable-custom-all-reduce", "--guided-decoding-backend *", "--limit-mm-per-prompt *"),
             *("--disable-log-requests", "--no-enable-log-requests", "--disable-log-stats"),
             *("--uvicorn-log-level *", "--seed *", "--chat-template-content-format *"),
+            *("--spec-tokens *", "--num-speculative-tokens *", "--spec-method draft_model"),
             *("--kv-cache-dtype auto", "--data-parallel-size 1", "--cpu-offload-gb 0"),
             *("--distributed-executor-backend mp", "--task generate", "--runner generate"),
             *(f"--quantization {name}" for name in _IN_THE_CHECKPOINT),
@@ -69,6 +72,7 @@ FLAGS: dict[str, str | Refused | None] = {
     "--hf-token *": Refused("set the variable HF_TOKEN"),
     "--kv-cache-dtype *": Refused("the cache has the model's dtype"),
     "--no-enable-prefix-caching": Refused('send "cache_prompt": false, or a "cache_salt"'),
+    "--speculative-config *": Refused("prompt lookup is on already; --draft-model names a draft model"),
     "--tokenizer *": Refused("the model's own is used, a GGUF file's too"),
 }
 VARIABLES = {"auth_token": "VLLM_API_KEY"}

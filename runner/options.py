@@ -50,7 +50,8 @@ class LoadOptions:
 
     threads: int | None = None
     native_kernels: Switch = "auto"
-    speculation: Switch = "auto"
+    speculation: Switch = "auto"  # prompt lookup
+    draft_model: str | Path | None = None  # a small model with the same vocabulary
     min_tokens_per_second: float | None = None
 
     step_timeout_seconds: float = 120.0

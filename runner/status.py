@@ -26,6 +26,7 @@ class ModelInfo:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # that the model's files advise
     tool_call_format: str = ""  # one call as the model writes it, with «slots»
     reasoning_format: str | None = None  # likewise, a thought
+    draft_model: str | None = None  # the one in use
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,8 +71,9 @@ class Batcher:
     def _launch(self) -> tuple[Launched, list[Part]]:
         while not copied(self._executor, (plan := self._scheduler.plan()).copies):
             self._scheduler.lose({target for _, target in plan.copies})
+        if not plan.spans or self._scheduler.ran_proposer:
+            self._latest = None  # the time since then is not this step's
         if not plan.spans:
-            self._latest = None
             return Launched(), []
         self._expected, self.batch_size = len(self._tasks.by_key), len(plan.spans)
         self.counts["steps"] += 1
@@ -150,8 +151,8 @@ class Batcher:
 
     def _run_ahead(self) -> bool:
         """Let the next step be planned before this one's tokens are known, if it can take them unseen."""
-        launched = self._in_flight
-        if not (self._device and self._device.type == "cuda") or (launched.turns and launched.ids is None):
+        launched, on_card = self._in_flight, self._device and self._device.type == "cuda"
+        if not on_card or self._scheduler.ran_proposer or (launched.turns and launched.ids is None):
             return False
         for index, (choice, *_) in enumerate(launched.turns):
             if choice.drawn + 1 < choice.limit:

@@ -7,6 +7,7 @@ from runner.batching.evaluation import Evaluation
 from runner.batching.job import Job
 from runner.engine.scheduler import Scheduler
 from runner.errors import EngineError, GenerationError
+from runner.sampling.state import SamplingState
 
 Task = RunningChoice | Evaluation[Any]
 
@@ -14,11 +15,10 @@ Task = RunningChoice | Evaluation[Any]
 class Tasks:
     """Runs on the engine's thread. Other threads only add to `active`, take from it, and call `abort`."""
 
-    def __init__(self, scheduler: Scheduler, *, drafts: bool, on_device: bool) -> None:
+    def __init__(self, scheduler: Scheduler, *, on_device: bool) -> None:
         self.active: set[Job | Evaluation[Any]] = set()
         self.by_key: dict[int, Task] = {}
         self._scheduler = scheduler
-        self._drafts = drafts
         self._on_device = on_device
 
     def start(self, work: Job | Evaluation[Any]) -> None:
@@ -44,6 +44,12 @@ class Tasks:
             self._scheduler.fork(job.choices[0].sequence, fork.sequence)
             self.by_key[fork.sequence.key] = fork
         return forks
+
+    def state_of(self, key: int) -> SamplingState:
+        """Of a sequence that may draft."""
+        choice = self.by_key[key]
+        assert isinstance(choice, RunningChoice)
+        return choice.state
 
     def extend(self, choice: RunningChoice, tokens: list[int], drafted: int = 0) -> None:
         self._scheduler.extend(choice.sequence, tokens, drafted)
@@ -89,4 +95,4 @@ class Tasks:
         """
         params = choice.recipe.params
         needs_host = choice.state.rules.grammar is not None or (params.mirostat and self._on_device)
-        return self._drafts and params.n == 1 and not needs_host
+        return params.n == 1 and not needs_host

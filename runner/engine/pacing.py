@@ -36,7 +36,7 @@ class Pacer:
 
     def budget(self, streams: int, context: int) -> "Budget":
         """What is left once `streams` sequences, `context` tokens long in all, have a token each."""
-        budget = Budget(self, self.max_tokens - streams)
+        budget = Budget(self, self.max_tokens - streams, streams=streams, context=context)
         if not streams:
             return budget
         taken = self.mixed_seconds(streams, context)
@@ -62,7 +62,9 @@ class Budget:
     tokens: int
     seconds: float = math.inf
     least: int = 1  # the step's first chunk gets this much whatever it costs, so prompts always advance
-    drafts: int = 0
+    streams: int = 0
+    context: int = 0  # their lengths, added up
+    drafts: int = 0  # rows that cost little
     scored_rows: int = MAX_SCORED_ROWS
 
     def take(self, start: int, wanted: int, *, scored: bool = False) -> int:

@@ -1,7 +1,14 @@
-"""Drafts a sequence's next tokens from an earlier place where it said the same thing."""
+"""What proposes draft tokens, and prompt lookup, which does so without a model."""
 
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from runner.engine.pacing import Budget
+from runner.engine.sequence import Sequence
+
+Drafts = dict[Sequence, tuple[int, ...]]
 
 _GRAM = 3
 _CANDIDATES = 4
@@ -10,8 +17,47 @@ _WIDTH = array("i").itemsize
 _TOKENS_A_STEP = 8192  # a long prompt is taken in over several steps, so that none stalls
 
 
+class Proposer(Protocol):
+    # Whether it works on a device at present. It then needs each step's tokens before it can propose.
+    is_running: bool
+
+    def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
+        """Draft tokens for any of a step's streams, each up to the number that it is offered."""
+
+    def record(self, key: int, drafted: int, accepted: int) -> None:
+        """Learn how a sequence's last drafts fared."""
+
+    def forget(self, key: int) -> None:
+        """That sequence has stopped running."""
+
+
+class PromptLookups:
+    """Proposing costs it nothing, so it fills the rows that a step has to spare."""
+
+    is_running = False
+
+    def __init__(self) -> None:
+        self._lookups: dict[int, PromptLookup] = defaultdict(PromptLookup)
+
+    def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
+        drafts, rows = {}, budget.drafts
+        for sequence, most in offers.items():
+            if rows and (tokens := self._lookups[sequence.key].propose(sequence.tokens, min(most, rows))):
+                drafts[sequence], rows = tokens, rows - len(tokens)
+        return drafts
+
+    def record(self, key: int, drafted: int, accepted: int) -> None:
+        self._lookups[key].record(drafted, accepted)
+
+    def forget(self, key: int) -> None:
+        self._lookups.pop(key, None)
+
+
 class PromptLookup:
-    """Drafts further after a longer match, and wants a longer match after each draft that fails."""
+    """Drafts from an earlier place where one sequence said the same thing.
+
+    It drafts further after a longer match, and wants a longer match after each draft that fails.
+    """
 
     def __init__(self) -> None:
         self._text = bytearray()  # the tokens as bytes, which Python searches quickly with no index

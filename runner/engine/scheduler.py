@@ -1,7 +1,7 @@
 """Chooses the sequences and tokens of each step."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 
@@ -10,7 +10,7 @@ from runner.engine.cache.private import PrivateCaches
 from runner.engine.cache.tables import BlockTables
 from runner.engine.pacing import Budget, Pacer
 from runner.engine.plan import Plan, Span
-from runner.engine.proposers import PromptLookup
+from runner.engine.proposers import Drafts, Proposer
 from runner.engine.sequence import Sequence
 
 _LOOK_AHEAD = 256  # waiting sequences that a step considers; the library may queue thousands
@@ -30,17 +30,20 @@ class Scheduler:
         max_sequences: int,
         rope_switch: int | None = None,
         private: PrivateCaches | None = None,
+        proposers: Iterable[Proposer] = (),
     ) -> None:
         self.tables = tables
         self.running: list[Sequence] = []  # in the order in which they started
         self.waiting: list[Sequence] = []
         self.preemptions = 0
+        self.ran_proposer = False  # for the last plan, on a device
         self._pacer = pacer
         self._max_sequences = min(max_sequences, pacer.max_tokens, tables.layout.seats or max_sequences)
         self._rope_switch = rope_switch
         self._private = private or PrivateCaches()
         self._idle: dict[Sequence, None] = {}  # hold blocks but do not run; least recently used first
-        self._lookups: dict[int, PromptLookup] = {}
+        self._proposers = tuple(proposers)  # each is offered the streams that those before it passed over
+        self._proposed_by: dict[int, Proposer] = {}
         self._arrivals = itertools.count()
         self._short_of_blocks = False
         self._overtaken: Sequence | None = None  # the oldest prompt, until it has had its turn
@@ -66,7 +69,9 @@ class Scheduler:
             self.waiting.remove(sequence)
         if sequence.known < len(sequence.tokens):
             self.tables.truncate(sequence, sequence.known)
-        self._lookups.pop(sequence.key, None)
+        self._proposed_by.pop(sequence.key, None)
+        for proposer in self._proposers:
+            proposer.forget(sequence.key)
         self._idle.pop(sequence, None)
         self._idle[sequence] = None
 
@@ -109,12 +114,12 @@ class Scheduler:
         streams = [sequence for sequence in self.running if sequence.pending == 1]
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
         budget = self._pacer.budget(len(streams), sum(len(sequence.tokens) for sequence in streams))
+        self.ran_proposer = False
         if prompts or self.waiting:
             spans = [*(self._span(sequence, 1) for sequence in streams), *self._prefill(prompts, budget)]
         else:
-            spans = [
-                self._span(sequence, 1, self._draft(sequence, budget, len(streams))) for sequence in streams
-            ]
+            drafts = self._drafts(streams, budget)
+            spans = [self._span(sequence, 1, drafts.get(sequence, ())) for sequence in streams]
         return Plan(tuple(spans), tuple(self.tables.take_copies()))
 
     def advance(self, sequence: Sequence, span: Span) -> None:
@@ -128,7 +133,7 @@ class Scheduler:
         sequence.tokens[sequence.known :] = tokens
         if drafted:
             sequence.computed += len(tokens) - 1
-            self._lookups[sequence.key].record(drafted, len(tokens) - 1)
+            self._proposed_by[sequence.key].record(sequence.key, drafted, len(tokens) - 1)
         self.tables.publish(sequence)
 
     def _make_room(self) -> bool:
@@ -220,21 +225,25 @@ class Scheduler:
             sequence.block_hashes.clear()
             self.tables.prefixes.mark_prompt(sequence)
 
-    def _draft(self, sequence: Sequence, budget: Budget, streams: int) -> tuple[int, ...]:
-        length, end = len(sequence.tokens), sequence.max_length - 1
+    def _drafts(self, streams: list[Sequence], budget: Budget) -> Drafts:
+        offers = {sequence: most for sequence in streams if (most := self._most_drafts(sequence)) > 0}
+        drafts: Drafts = {}
+        for proposer in self._proposers:
+            for sequence, tokens in proposer.propose(offers, budget).items():
+                del offers[sequence]
+                if self.tables.reserve(sequence, len(sequence.tokens) + len(tokens), neighbours=len(streams)):
+                    drafts[sequence], self._proposed_by[sequence.key] = tokens, proposer
+                    budget.tokens -= len(tokens)
+            self.ran_proposer |= proposer.is_running
+        return drafts
+
+    def _most_drafts(self, sequence: Sequence) -> int:
+        if sequence.score_from is not None or self.tables.layout.state_slots:
+            return 0  # A recurrent state could not go back to before a draft that is rejected.
+        end = sequence.max_length - 1
         if self._rope_switch is not None and not sequence.long_rope:
             end = min(end, self._rope_switch)
-        most = min(budget.drafts, end - length)
-        # A recurrent state could not go back to before a draft that is rejected.
-        if most <= 0 or sequence.score_from is not None or self.tables.layout.state_slots:
-            return ()
-        if (lookup := self._lookups.get(sequence.key)) is None:
-            lookup = self._lookups[sequence.key] = PromptLookup()
-        drafts = lookup.propose(sequence.tokens, most)
-        if not (drafts and self.tables.reserve(sequence, length + len(drafts), neighbours=streams)):
-            return ()
-        budget.drafts -= len(drafts)
-        return drafts
+        return end - len(sequence.tokens)
 
     def _span(self, sequence: Sequence, width: int, drafts: tuple[int, ...] = ()) -> Span:
         start, stop, tokens = sequence.computed, sequence.computed + width, sequence.tokens

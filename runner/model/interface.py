@@ -58,6 +58,12 @@ class ServedModel:
     # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
     rope_switch: int | None = None
     cut: Cut = reference_cut  # for top-k and top-p on a device
+    draft: "ServedModel | None" = None
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether it can go back to before a draft token that is rejected, as a recurrent state cannot."""
+        return self.info.paged and not self.layout.state_slots
 
     @cached_property
     def token_limit(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from runner.engine.cache.layout import CacheLayout
 from runner.kernels.cut import TRITON_CUT, reference_cut
 from runner.kernels.timing import is_gathering, seconds
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend, choose_cut
+from runner.model.draft import DraftPlan, plan_draft
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.network import load_network, resident_bytes
 from runner.model.files.pretrained import quiet_libraries
@@ -72,7 +73,8 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
     torch.set_num_threads(threads)
     with quiet_libraries():
         checkpoint = open_checkpoint(model, options)
-        load_plan = plan_load(checkpoint, options)
+        draft = plan_draft(checkpoint, options)
+        load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
         logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
         free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus_of(load_plan.budgets)}
         network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
@@ -108,7 +110,7 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
     if scaling and info.max_model_len > scaling.switch:
         executor = RopeGroups(executor, network, scaling)
         rope_switch = None if scaling.dynamic else scaling.switch
-    return ServedModel(
+    served = ServedModel(
         executor,
         checkpoint.tokenizer,
         info,
@@ -118,6 +120,18 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         rope_switch,
         cut,
     )
+    return _with_draft(served, draft) if draft else served
+
+
+def _with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
+    if served.can_rewind:
+        logger.info("Loading the draft model %s", plan.model)
+        draft = load_model(plan.model, plan.options)
+        if draft.can_rewind:
+            return replace(served, draft=draft, info=replace(served.info, draft_model=str(plan.model)))
+        draft.executor.close()
+    logger.warning("Serving without DRAFT_MODEL: both models must be paged, and have no recurrent layers")
+    return served
 
 
 def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) -> _Probed:

@@ -12,10 +12,12 @@ import transformers
 
 from runner.errors import RunnerError
 from runner.model.backends import native_attention
+from runner.model.draft import plan_draft
 from runner.model.files.checkpoint import summary
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.download import find_local, preview_model
 from runner.model.files.pretrained import quiet_libraries
+from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import plan_load
 from runner.model.memory.resources import cpu_limit, free_memory, size_text
@@ -99,9 +101,12 @@ def _bitsandbytes(device: torch.device) -> str:
 
 def _fit(model: str | Path, options: LoadOptions) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = open_checkpoint(model, options, partial(preview_model, scratch=Path(scratch)))
-        load_plan = plan_load(checkpoint, options)
+        find = partial(preview_model, scratch=Path(scratch))
+        checkpoint = open_checkpoint(model, options, find)
+        draft = plan_draft(checkpoint, options, find)
+        load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
     shares = describe_map(load_plan.device_map, load_plan.footprint)
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
+    beside = f", and a draft model that takes {describe_budgets(draft.memory)}" if draft else ""
     fetched = "" if find_local(model, options) else "; not downloaded yet"
-    return f"fits: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){fetched}"
+    return f"fits: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){beside}{fetched}"

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from runner.batching.choice import RunningChoice
 from runner.batching.delivery import Reports
+from runner.batching.draft_model import DraftModel
 from runner.batching.evaluation import Evaluation
 from runner.batching.job import Job
 from runner.batching.masks import Masks
@@ -21,6 +22,7 @@ from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import StepCost
 from runner.engine.loop import EngineLoop
 from runner.engine.pacing import Pacer
+from runner.engine.proposers import PromptLookups, Proposer
 from runner.engine.scheduler import Scheduler
 from runner.engine.sequence import Sequence
 from runner.errors import GenerationError, ModelLoadError, OverloadedError
@@ -55,12 +57,11 @@ class Runtime:
             max_sequences=info.max_num_seqs,
             rope_switch=model.rope_switch,
             private=executor.private,
+            proposers=self._proposers(options),
         )
-        self._tasks = tasks = Tasks(
-            self.scheduler,
-            drafts=info.paged and options.speculation == "auto",
-            on_device=any(device.startswith("cuda") for device in info.device_map),
-        )
+        on_device = any(device.startswith("cuda") for device in info.device_map)
+        self._tasks: Tasks = Tasks(self.scheduler, on_device=on_device)
+        tasks = self._tasks
         masks = Masks(lambda: len(tasks.active), options.max_grammar_seconds)
         self._batcher = Batcher(executor, self.scheduler, tasks, masks, cost)
         self.loop = EngineLoop(self._batcher, options.step_timeout_seconds)
@@ -133,7 +134,14 @@ class Runtime:
 
     def close(self) -> None:
         if self.loop.close():
-            self.model.executor.close()
+            for model in filter(None, (self.model.draft, self.model)):
+                model.executor.close()
+
+    def _proposers(self, options: LoadOptions) -> Iterator[Proposer]:
+        if self.model.info.paged and options.speculation == "auto":
+            yield PromptLookups()
+        if self.model.draft:
+            yield DraftModel(self.model.draft, lambda key: self._tasks.state_of(key))
 
     def _take(self, work: Job | Evaluation[Any]) -> None:
         # Added before the check: an engine that dies in between then fails it with all the rest.

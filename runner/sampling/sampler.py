@@ -42,7 +42,7 @@ class Draws:
         elif (error := self._queue(logits)) and len(picks) == 1:
             self._outcomes = [[error]]
         elif error:  # as for want of memory; one at a time may work
-            self._outcomes = [_wait_for(Draws(logits, [pick], batched=True), logits)[0] for pick in picks]
+            self._outcomes = [wait_for(Draws(logits, [pick], batched=True), logits)[0] for pick in picks]
 
     def read(self) -> list[list[Outcome]]:
         """Each pick's draws, of which only the last may be an exception. The device must be past them."""
@@ -79,10 +79,10 @@ class Draws:
 def sample(logits: Tensor, states: Sequence[SamplingState], *, batched: bool | None = None) -> list[Outcome]:
     """Draw a token from each row of `logits`, and wait for them."""
     draws = Draws(logits, [Pick(state, row) for row, state in enumerate(states)], batched=batched)
-    return [outcome for (outcome,) in _wait_for(draws, logits)]
+    return [outcome for (outcome,) in wait_for(draws, logits)]
 
 
-def _wait_for(draws: Draws, logits: Tensor) -> list[list[Outcome]]:
+def wait_for(draws: Draws, logits: Tensor) -> list[list[Outcome]]:
     Mark(logits.device).wait()
     return draws.read()
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from runner.errors import ModelLoadError
 from runner.model.memory.resources import free_memory, size_text
 from runner.options import LoadOptions
 
@@ -18,7 +19,9 @@ USUAL_SHARE, TIGHT_SHARE = 0.85, 0.97
 _CPU_SHARE = 0.9
 
 
-def memory_budgets(options: LoadOptions, share: float = USUAL_SHARE) -> dict[Device, int]:
+def memory_budgets(
+    options: LoadOptions, share: float = USUAL_SHARE, reserved: Budgets | None = None
+) -> dict[Device, int]:
     """For each GPU that may be used, and the CPU. `share` applies where the operator has set nothing."""
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_available() else []
     limits = options.max_memory or {}
@@ -38,6 +41,13 @@ def memory_budgets(options: LoadOptions, share: float = USUAL_SHARE) -> dict[Dev
         budgets[gpu] = min(limits.get(gpu, int(free * (options.gpu_memory_utilization or share))), free)
     free = free_memory()
     budgets["cpu"] = min(limits.get("cpu", int(free * _CPU_SHARE)), free)
+    for device, size in (reserved or {}).items():
+        if size >= budgets[device]:
+            raise ModelLoadError(
+                f"the draft model needs {size_text(size)}, and {describe_budgets({device: budgets[device]})} "
+                "is all there is; use a smaller one, or lower MAX_MODEL_LEN and MAX_NUM_SEQS"
+            )
+        budgets[device] -= size
     return budgets
 
 

@@ -38,11 +38,11 @@ class LoadPlan:
     native_cpu: bool  # whether native CPU kernels will run it
 
 
-def plan_load(checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
-    """Raises ModelLoadError if the model cannot fit, or its files do not hold all of it."""
-    offered = memory_budgets(options)
-    load_plan = _plan(checkpoint, options, offered)
-    if idle := [gpu for gpu in gpus_of(offered) if gpu not in load_plan.budgets]:
+def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | None = None) -> LoadPlan:
+    """Raises ModelLoadError if it cannot fit beside a draft's `reserved` bytes, or its files lack a part."""
+    offered = memory_budgets(options, reserved=reserved)
+    load_plan = _plan(checkpoint, options, offered, reserved)
+    if idle := [gpu for gpu in gpus_of(offered) if gpu not in {*load_plan.budgets, *(reserved or ())}]:
         logger.info(
             "Leaving %s idle. For a larger cache set PIPELINE_PARALLEL_SIZE=%d; for more speed run another "
             "worker there, with CUDA_VISIBLE_DEVICES",
@@ -63,7 +63,9 @@ def plan_load(checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
     return load_plan
 
 
-def _plan(checkpoint: Checkpoint, options: LoadOptions, budgets: Budgets) -> LoadPlan:
+def _plan(
+    checkpoint: Checkpoint, options: LoadOptions, budgets: Budgets, reserved: Budgets | None
+) -> LoadPlan:
     skeleton, config, stored = checkpoint.skeleton, checkpoint.skeleton.config, checkpoint.scheme.name
     gpus = gpus_of(budgets)
     arithmetic = arithmetic_dtype(options.dtype, checkpoint.stated_dtype, gpus)
@@ -90,9 +92,9 @@ def _plan(checkpoint: Checkpoint, options: LoadOptions, budgets: Budgets) -> Loa
             footprint, budgets, ample, len(gpus) if is_named else options.pipeline_parallel_size
         )
         if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
-            return _plan(checkpoint, options, fewest)
+            return _plan(checkpoint, options, fewest, reserved)
         if not options.max_memory and not fits_on_gpus(footprint, budgets, least):
-            budgets = memory_budgets(options, TIGHT_SHARE)
+            budgets = memory_budgets(options, TIGHT_SHARE, reserved)
     device_map = options.device_map or plan_device_map(footprint, budgets, least)
     return LoadPlan(skeleton, precision, packing, footprint, budgets, device_map, context, native_cpu)
 

@@ -6,6 +6,7 @@ from runner.engine.cache.layout import CacheLayout
 from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import Meter, StepCost
 from runner.engine.pacing import Pacer
+from runner.engine.proposers import PromptLookups
 from runner.engine.scheduler import Scheduler
 
 BLOCK = 4
@@ -17,7 +18,11 @@ class Bench:
     def __init__(self, blocks=16, budget=8, seats=4, rope_switch=None, windows=(None,), slots=0):
         self.tables = BlockTables(CacheLayout(blocks, BLOCK, windows, slots, budget))
         self.scheduler = Scheduler(
-            self.tables, Pacer(StepCost(), Meter(), budget), max_sequences=seats, rope_switch=rope_switch
+            self.tables,
+            Pacer(StepCost(), Meter(), budget),
+            max_sequences=seats,
+            rope_switch=rope_switch,
+            proposers=[PromptLookups()],
         )
         self.budget, self.seats, self.rope_switch = budget, seats, rope_switch
         self.windows, self.cache, self.states = windows, {}, {}
