@@ -22,7 +22,7 @@ class CardFault(RuntimeError):  # noqa: N818
     """Something that a real card would get wrong in silence, or only now and then."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launch:
     """Work for a stream. `run` does its arithmetic."""
 
@@ -101,6 +101,7 @@ class Machine:
         self.defaults = {card: Queue(card) for card in cards}
         self.queues = weakref.WeakSet(self.defaults.values())
         self._waited: dict[Queue, int] = {}
+        self._held: dict[weakref.ref[Any], Block] = {}  # by their storage
         self._lock = threading.RLock()
         for index, card in enumerate(cards):
             card.index = index
@@ -132,7 +133,8 @@ class Machine:
 
     def card(self, device: Any = None) -> Card:
         """The card that an argument of torch's names; the current one for None or a bare "cuda"."""
-        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        named = torch.device(device) if isinstance(device, str) else device
+        index: int | None = getattr(named, "index", named)
         index = self.current.index if index is None else index
         if not 0 <= index < len(self.cards):
             raise RuntimeError("CUDA error: invalid device ordinal")
@@ -150,7 +152,7 @@ class Machine:
         tensor = disguised(host, card.index)
         storage: Any = tensor.untyped_storage()
         storage.block = block
-        weakref.finalize(storage, self._free, block).atexit = False
+        self._held[weakref.ref(storage, self._free)] = block
         return tensor
 
     def submit(self, queue: Queue, launch: Launch) -> bool:
@@ -162,8 +164,9 @@ class Machine:
             for block in (*launch.reads, *launch.writes):
                 if not self._ordered(block.written, queue):
                     self.fault(f"{launch.name} uses a tensor that another stream may still be writing")
-            if not all(self._ordered(block.read, queue) for block in launch.writes):
-                self.fault(f"{launch.name} writes to a tensor that another stream may still be reading")
+            for block in launch.writes:
+                if not self._ordered(block.read, queue):
+                    self.fault(f"{launch.name} writes to a tensor that another stream may still be reading")
             count = queue.after[queue] = queue.after.get(queue, 0) + 1
             for block in launch.reads:
                 block.read[queue] = count
@@ -217,14 +220,14 @@ class Machine:
 
     def _ordered(self, uses: dict[Queue, int], queue: Queue | None) -> bool:
         """Whether `queue`, or the host, has waited for all of `uses`."""
-        after = queue.after if queue else {}
-        return all(
-            count <= max(after.get(user, 0), self._waited.get(user, 0)) for user, count in uses.items()
-        )
+        for user, count in uses.items():
+            if count > (queue.after.get(user, 0) if queue else 0) and count > self._waited.get(user, 0):
+                return False
+        return True
 
-    def _free(self, block: Block) -> None:
+    def _free(self, storage: weakref.ref[Any]) -> None:
         with self._lock:
-            block.free()
-            reusable = all(self._ordered(uses, block.stream) for uses in (block.read, block.written))
+            (block := self._held.pop(storage)).free()
+            reusable = self._ordered(block.read, block.stream) and self._ordered(block.written, block.stream)
             if not (reusable or block.shared or block.pool):
                 self.faults.append("a tensor was freed while a stream other than its own may still use it")

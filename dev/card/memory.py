@@ -47,7 +47,7 @@ class Card:
 
     @property
     def reserved(self) -> int:
-        return self.allocated + sum(pool.peak - pool.live for pool in self.pools.values())
+        return self.allocated + (sum(it.peak - it.live for it in self.pools.values()) if self.pools else 0)
 
 
 class Block:

@@ -1,7 +1,7 @@
 """torch's operators for CUDA tensors: each checks devices as CUDA's does, then runs the CPU's kernel."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dev.card.copies import Copies, pinned
 from dev.card.machine import Launch, Machine
-from dev.card.memory import Card, block_of, on_host, spoil
+from dev.card.memory import Block, Card, block_of, on_host, spoil
 from dev.card.stand_ins import STAND_INS
 
 _CPU = torch.device("cpu")
@@ -22,6 +22,27 @@ _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "n
 _INDEXERS = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _SPOILED_BYTES = 2**16  # larger new tensors are left untouched, so that they take no pages
+_SEQUENCES = (list, tuple)
+
+
+class _Operator:
+    """What a launch needs of an operator's schema, which takes longer to read than most launches take."""
+
+    def __init__(self, op: Any) -> None:
+        arguments = dict(enumerate(op._schema.arguments))
+        self.call, self.name, self.returns = op._op, op.overloadpacket.__name__, bool(op._schema.returns)
+        self.reads_values = not _READS_VALUES.isdisjoint(op.tags)
+        self.changed = {
+            at: it.name for at, it in arguments.items() if it.alias_info and it.alias_info.is_write
+        }
+        # torch hands some tensors of no dimensions to Python as numbers, and most operators refuse those.
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
+        self.tensor_places = [
+            at for at, it in arguments.items() if not takes_numbers and str(it.type) == "Tensor"
+        ]
+
+
+_described = cache(_Operator)
 
 
 @contextmanager
@@ -48,7 +69,7 @@ def _kernels(machine: Machine) -> dict[str, Callable[..., Any]]:
             if "CPU" in keys:  # It touches no data, so the CPU's kernel serves as it is.
                 kernels[name] = partial(op.redispatch, _CPU_KEYS)
         elif keys or op.overloadpacket.__name__ in STAND_INS:
-            kernels[name] = partial(machine.simulate, _dispatch, machine, op)
+            kernels[name] = partial(machine.simulate, _dispatch, machine, _described(op))
     return kernels
 
 
@@ -75,42 +96,51 @@ def _to_copy(
     return copies.copy(pinned(target) if non_blocking and target.is_cpu else target, source, non_blocking)
 
 
-def _dispatch(machine: Machine, op: Any, *args: Any, **kwargs: Any) -> Any:
-    name = op.overloadpacket.__name__
-    if name in _INDEXERS:
+def _dispatch(machine: Machine, op: _Operator, *args: Any, **kwargs: Any) -> Any:
+    if op.name in _INDEXERS:
         args = _indices_beside(*args)
-    if not (card := _card_of(machine, op, args, kwargs)):  # such as `zeros_like(on_a_card, device="cpu")`
-        return op(*map(_to_host, args), **kwargs)
-    result = _launch(machine, card, op, args, kwargs)
+    tensors = _tensors((*args, *kwargs.values()))
+    if not (card := _card_of(machine, op, tensors, kwargs.get("device"))):  # `zeros_like(x, device="cpu")`
+        return op.call(*map(_to_host, args), **kwargs)
+    reads = [block_of(tensor) for tensor in tensors if tensor.is_cuda]
+    result = _launch(machine, card, op, args, kwargs, reads)
     if _reads_values(op, args, kwargs):
-        machine.synchronize(machine.queue(card), name)
+        machine.synchronize(machine.queue(card), op.name)
     return result
 
 
-def _launch(machine: Machine, card: Card, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name, queue = op.overloadpacket.__name__, machine.queue(card)
-    values = dict(zip(_names(op), args, strict=False)) | kwargs
-    changed = [values[each] for each in _changed(op) if values.get(each) is not None]
+def _launch(
+    machine: Machine,
+    card: Card,
+    op: _Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    reads: list[Block],
+) -> Any:
+    name, queue = op.name, machine.queue(card)
+    given = [args[place] if place < len(args) else kwargs.get(key) for place, key in op.changed.items()]
+    changed = [value for value in given if value is not None]
     writes = [block_of(tensor) for tensor in _tensors(changed)]
-    reads = [block_of(tensor) for tensor in _tensors(values.values()) if tensor.is_cuda]
     with torch._C._InferenceMode(True):
-        hosted = {key: _to_host(value) for key, value in values.items()}
-        keywords = {key: hosted[key] for key in kwargs} | ({"device": _CPU} if "device" in kwargs else {})
-        positional = _with_tensors(op, list(hosted.values())[: len(args)])
-        run = partial(STAND_INS.get(name, op), *positional, **keywords)
+        positional = [_to_host(value) for value in args]
+        for place in op.tensor_places:
+            if place < len(args) and isinstance(args[place], int | float):
+                positional[place] = torch.tensor(args[place])
+        keywords = {key: _CPU if key == "device" else _to_host(value) for key, value in kwargs.items()}
+        run = partial(STAND_INS.get(name, op.call), *positional, **keywords)
         # A capture runs nothing. Its own tensors are computed all the same, to learn their shapes.
         skipped = queue.capture and any(block.pool is not queue.capture.pool for block in writes)
         result: Any = None if skipped else _checked(machine, run)
         if name in _ALLOCATORS and result.nbytes <= _SPOILED_BYTES:
             spoil(result) if result.is_floating_point() else result.zero_()
     if changed:
-        output = None if not op._schema.returns else changed[0] if len(changed) == 1 else tuple(changed)
-        if any(values[key].shape != hosted[key].shape for key in _changed(op) if key in kwargs):
+        output = None if not op.returns else changed[0] if len(changed) == 1 else tuple(changed)
+        if any(kwargs[key].shape != keywords[key].shape for key in op.changed.values() if key in kwargs):
             raise NotImplementedError(f"the simulated card cannot resize the `out` of {name}")
     else:
-        output = _map(lambda host: machine.allocate(host, card), result)
+        output = _map(partial(machine.allocate, card=card), result)
         writes = [block_of(tensor) for tensor in _tensors([output])]
-        run = partial(_refill, list(_tensors([result])), run)
+        run = partial(_refill, _tensors([result]), run)
     if name not in _ALLOCATORS:
         machine.submit(queue, Launch(name, run, reads, writes, machine.duration(name, args)))
     return output
@@ -130,17 +160,17 @@ def _refill(outputs: list[Tensor], run: Callable[[], Any]) -> None:
         output.copy_(value)
 
 
-def _card_of(machine: Machine, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Card | None:
+def _card_of(machine: Machine, op: _Operator, tensors: list[Tensor], device: Any) -> Card | None:
     """Where the operator runs. Only a CPU tensor of no dimensions may join a card's, as a number."""
-    if device := kwargs.get("device"):
+    if device:
         return machine.card(device) if device.type == "cuda" else None
-    tensors = list(_tensors([*args, *kwargs.values()]))
-    first_is_changed = _names(op)[0] in _changed(op)
-    devices = {t.device for t in tensors if t.ndim or not t.is_cpu or (first_is_changed and t is tensors[0])}
-    if len(devices) > 1:
-        found = " and ".join(sorted(map(str, devices)))
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found} (in {op})")
-    return machine.card(devices.pop())
+    indices = {
+        t.get_device() for t in tensors if t.is_cuda or t.ndim or (0 in op.changed and t is tensors[0])
+    }
+    if len(indices) > 1:
+        found = " and ".join(sorted("cpu" if index < 0 else f"cuda:{index}" for index in indices))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found} (in {op.name})")
+    return machine.card(indices.pop())
 
 
 def _indices_beside(tensor: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> tuple[Any, ...]:
@@ -159,52 +189,32 @@ def _is_masked_fill(indices: Sequence[Tensor | None], rest: Sequence[Any]) -> bo
     return kinds == [torch.bool] and bool(rest) and rest[0].is_cpu and rest[0].numel() == 1
 
 
-def _reads_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if op.overloadpacket.__name__ in _INDEXERS:
+def _reads_values(op: _Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if op.name in _INDEXERS:
         masks = any(index is not None and index.dtype == torch.bool for index in args[1])
         return masks and not _is_masked_fill(args[1], args[2:])
-    return not _READS_VALUES.isdisjoint(op.tags) and kwargs.get("output_size") is None
-
-
-def _with_tensors(op: Any, args: list[Any]) -> list[Any]:
-    """torch hands some tensors of no dimensions to Python as numbers, and most operators refuse those."""
-    if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
-        for place, value in enumerate(args):
-            if isinstance(value, int | float) and place in _tensor_places(op):
-                args[place] = torch.tensor(value)
-    return args
-
-
-@cache
-def _tensor_places(op: Any) -> set[int]:
-    return {place for place, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"}
-
-
-@cache
-def _names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-@cache
-def _changed(op: Any) -> list[str]:
-    return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return op.reads_values and kwargs.get("output_size") is None
 
 
 def _to_host(value: Any) -> Any:
-    return _map(lambda tensor: on_host(tensor) if tensor.is_cuda else tensor, value)
+    if isinstance(value, Tensor):
+        return on_host(value) if value.is_cuda else value
+    return _map(_to_host, value)
 
 
 def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_map(function, each) for each in value)
+    if isinstance(value, _SEQUENCES):
+        return (list if isinstance(value, list) else tuple)([_map(function, each) for each in value])
     return value
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += _tensors(value)
+    return found
