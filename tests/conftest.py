@@ -16,22 +16,36 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Each load collects garbage, which would take a second with all that pytest holds."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
-def cards():
-    """`cards(Card(), Card())` simulates those GPUs until the test ends, and returns their `Machine`."""
+def cards(monkeypatch):
+    """`cards(Card(), Card())` simulates those GPUs until the test ends, and returns their `Machine`.
+
+    Most of a load's launches record graphs and time rivals. So there are two sizes of graph, and unless
+    `timed`, all rivals tie.
+    """
     import torch
 
     from dev.card import simulated
+    from runner.kernels import timing
+    from runner.model import loading
 
     if torch.version.cuda:
         pytest.skip("simulated cards need the CPU build of torch")
-    gc.freeze()  # Each load collects twice, which takes a second with all that pytest holds.
-    with ExitStack() as stack:
-        stack.callback(gc.unfreeze)
-        machine = stack.enter_context(ExitStack())
+    with ExitStack() as machine:
 
-        def install(*cards):
+        def install(*cards, timed=False):
             machine.close()
+            monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (2, 8))
+            if not timed:
+                monkeypatch.setattr(loading, "replay_seconds", lambda *_: 1.0)
+                monkeypatch.setattr(timing, "seconds", lambda *_: 1.0)
             return machine.enter_context(simulated(*cards))
 
         yield install

@@ -30,12 +30,6 @@ FAST = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _two_buckets(monkeypatch):
-    """Recording is most of a load's time here, and test_graphs.py tries the other sizes."""
-    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (2, 8))
-
-
 def assert_matches_generate(llm, oracle):
     prompts = [tiny_prompt(length) for length in (3, 40)]
     replies = llm.generate_batch(prompts, greedy(10))
@@ -58,7 +52,7 @@ def test_on_two_cards_every_paged_family_matches_generate(cards, tmp_path, caplo
 def test_the_plan_for_an_8b_model_on_two_24_gb_cards_is_paged_with_a_graph_on_each(cards, tmp_path):
     """Planned at full size, and then run with a narrow model that has every eighth layer."""
     model = save_tiny_model(tmp_path, num_hidden_layers=4, tie_word_embeddings=False)
-    machine = cards(Card(), Card())
+    machine = cards(Card(), Card(), timed=True)
     checkpoint = Checkpoint(build_skeleton(LlamaConfig(**LLAMA_8B), False), stated_dtype=torch.bfloat16)
     planned = plan_load(checkpoint, LoadOptions()).device_map
     device_map = {name: card for name, card in planned.items() if ".layers." not in name}
@@ -84,18 +78,34 @@ def test_two_cards_and_the_cpu_match_generate(cards, tmp_path, kernels):
         assert_matches_generate(llm, oracle)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_step_makes_the_host_wait_once_greedy_or_top_p(cards, tiny_model, count):
-    machine = cards(*(Card() for _ in range(count)))
-    with LLMPipeline(tiny_model, **SMALL, pipeline_parallel_size=count) as llm:
+@pytest.mark.parametrize(
+    ("family", "quantization", "count"), [("llama", "none", 2), ("llama", "int8", 1), ("mixtral", "nf4", 1)]
+)
+def test_a_decode_step_is_a_replay_and_one_wait_greedy_or_top_p(cards, tmp_path, family, quantization, count):
+    model, machine = save_tiny_model(tmp_path, family), cards(*(Card() for _ in range(count)))
+    with LLMPipeline(model, **SMALL, quantization=quantization, pipeline_parallel_size=count) as llm:
         for sampling in ({"temperature": 0}, {"top_p": 0.9, "seed": 1}):
             machine.syncs.clear()
             machine.launches.clear()
             before = llm.stats().steps
-            params = SamplingParams(max_tokens=30, ignore_eos=True, **sampling)
-            llm.generate_batch([tiny_prompt(length) for length in (3, 5, 9)], params)
-            assert machine.syncs == {"event": llm.stats().steps - before}
+            params = SamplingParams(max_tokens=10, ignore_eos=True, **sampling)
+            with engine_held(llm):
+                streams = [llm.stream(tiny_prompt(length), params) for length in (3, 5, 9)]
+            assert [len(list(stream)) for stream in streams] == [10] * 3
+            steps = llm.stats().steps - before
+            assert machine.syncs == {"event": steps}
+            assert machine.launches["graph"] == count * (steps - 1)
             assert bool(machine.launches["cut_rows"]) == ("top_p" in sampling)
+
+
+def test_drafts_are_verified_in_their_steps_one_wait(cards, tiny_model):
+    machine = cards(Card())
+    with LLMPipeline(tiny_model, **SMALL) as llm:
+        machine.syncs.clear()
+        llm.generate([7] * 20, SamplingParams(max_tokens=20, top_p=0.9, logit_bias={7: 100}))
+        stats = llm.stats()
+    assert stats.accepted_guesses > stats.steps
+    assert machine.syncs == {"event": stats.steps}
 
 
 @pytest.mark.parametrize("trouble", [None, "slow", "wrong top-k", "wrong top-p"])
@@ -106,7 +116,9 @@ def test_triton_cuts_top_p_only_where_it_is_right_and_faster(cards, monkeypatch,
 
     right = STAND_INS["cut_rows"]
     monkeypatch.setitem(STAND_INS, "cut_rows", cut_rows)
-    cards(Card()).duration = lambda name, _: 0.1 if (name, trouble) == ("cut_rows", "slow") else 1e-5
+    cards(Card(), timed=True).duration = lambda name, _: (
+        0.1 if (name, trouble) == ("cut_rows", "slow") else 1e-5
+    )
     assert (choose_cut([0], 3000, LoadOptions()) is reference_cut) == bool(trouble)
     assert choose_cut([0], 3000, LoadOptions(native_kernels="off")) is reference_cut
 

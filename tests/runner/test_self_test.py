@@ -16,7 +16,6 @@ def _small(monkeypatch):
         monkeypatch.setattr(self_test, name, shape)
     monkeypatch.setattr(self_test, "_NEW_TOKENS", 6)
     monkeypatch.setattr(self_test, "_VOCABULARY", 3000)
-    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (4, 8))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
@@ -36,16 +35,7 @@ def test_a_wrong_kernel_is_named_and_the_other_paths_still_pass(cards, tiny_mode
         arguments["output"].mul_(1 if arguments["output"].shape[1] == 3 else -0.5)
 
     monkeypatch.setitem(STAND_INS, "_rotate", wrong_inside_a_model)
-    flags = [
-        "--pipeline-parallel-size",
-        "2",
-        "--max-num-seqs",
-        "4",
-        "--max-model-len",
-        "64",
-        "--dtype",
-        "float32",
-    ]
+    flags = ["--pipeline-parallel-size=2", "--max-num-seqs=4", "--max-model-len=64", "--dtype=float32"]
     result = CliRunner().invoke(cli, ["check", "--self-test", str(tiny_model), *flags])
     lines = result.output.splitlines()
     assert [line[:40] for line in lines if line.startswith("FAIL")] == [

@@ -5,7 +5,7 @@ from runner.kernels.timing import fastest, gathered_trials
 
 
 def test_the_fastest_candidate_that_is_right_is_kept(cards):
-    machine = cards(Card(), Card())
+    machine = cards(Card(), Card(), timed=True)
     machine.duration = lambda name, _: {"mul": 0.04, "add": 0.01}.get(name, 0)
     x = torch.ones(4, device=1)
     candidates = {

@@ -135,7 +135,7 @@ def test_a_card_quantises_as_the_cpu_does(gpu, quantization):
 def test_a_shape_is_tried_once_and_the_faster_way_is_kept(cards):
     from runner.kernels.cuda.matrix import WIDENED, Tiling
 
-    machine, packer = cards(Card()), Packer(torch.float16, native=True)
+    machine, packer = cards(Card(), timed=True), Packer(torch.float16, native=True)
     machine.duration = lambda name, _: 1e-3 if name == "multiply_rows" else 1e-6
     with gathered_trials() as trials:
         assert packed_on_a_card("q4_0", packer=packer)[1].ways[16] == WIDENED

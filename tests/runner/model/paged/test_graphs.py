@@ -9,7 +9,7 @@ from dev.card import Card
 from runner.engine.plan import Span
 from runner.kernels.cuda import attention_kernel
 from runner.kernels.cuda.capture import GraphRecorder
-from runner.model.paged.graphs import GraphExecutor, with_graphs
+from runner.model.paged.graphs import BUCKETS, GraphExecutor, with_graphs
 from tests.runner.model.paged_model import BLOCK_SIZE, CONTEXT, paged_model
 from tests.runner.model.steps import forward
 from tests.tiny import save_tiny_model
@@ -51,7 +51,8 @@ def steps(guesses):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_replayed_steps_match_eager_ones(gpu, tmp_path, family):
+def test_replayed_steps_match_eager_ones(gpu, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", BUCKETS)
     model, probe, executor = paged_model(save_tiny_model(tmp_path, family), attention_kernel(), "cuda")
     graphs = with_graphs(executor(), probe, 24, CONTEXT)
     assert isinstance(graphs, GraphExecutor)

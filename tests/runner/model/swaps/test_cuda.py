@@ -83,7 +83,7 @@ def test_quantised_projections_are_merged_too(cards, tiny_model):
 
 
 def test_a_swap_that_is_slower_on_this_card_is_left_out(cards, tiny_model):
-    cards(Card()).duration = lambda name, _: 1e-3 if name == "_rotate" else 1e-5
+    cards(Card(), timed=True).duration = lambda name, _: 1e-3 if name == "_rotate" else 1e-5
     assert load(tiny_model, **SMALL).info.kernels == (
         "triton attention",
         NORM,
@@ -96,7 +96,7 @@ def test_a_swap_that_is_slower_on_this_card_is_left_out(cards, tiny_model):
 
 @pytest.mark.parametrize(("seconds", "name"), [(1e-5, "triton attention"), (0.2, "triton decode attention")])
 def test_without_tensor_cores_prompts_take_the_faster_attention(cards, tiny_model, seconds, name):
-    machine = cards(Card(capability=(7, 5)))
+    machine = cards(Card(capability=(7, 5)), timed=True)
     machine.pace(lambda tokens: seconds if tokens > 1000 else 1e-3)
     kernels = load(tiny_model, **SMALL).info.kernels
     assert (kernels[0], kernels[-1]) == (name, "CUDA graphs")
