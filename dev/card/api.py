@@ -35,7 +35,7 @@ _CUDA, _META = 1, 14  # in c10::DeviceType
 def simulated(*cards: Card) -> Iterator[Machine]:
     """Inside the block, every thread sees `cards` as its GPUs. Raises CardFault at the end if one was met.
 
-    The cards' tensors are of no use after the block.
+    The cards' tensors are of no use outside such a block.
     """
     if torch.version.cuda or torch.version.hip:
         raise RuntimeError("cards can be simulated only on the CPU build of torch")
@@ -58,6 +58,7 @@ def simulated(*cards: Card) -> Iterator[Machine]:
             stack.enter_context(context)
         _forget_cards()
         stack.callback(_forget_cards)
+        stack.callback(machine.finish)
         yield machine
     if machine.faults:
         raise CardFault("; ".join(dict.fromkeys(machine.faults)))

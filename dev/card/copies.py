@@ -78,10 +78,10 @@ class Copies:
 
     def _upload(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
-        sent = source.clone(memory_format=torch.contiguous_format)
+        sent = _bytes(source)
 
         def check() -> None:
-            if not torch.equal(_bytes(source), _bytes(sent)):
+            if not torch.equal(_bytes(source), sent):
                 self._machine.fault("the host changed pinned memory without waiting for the copy out of it")
 
         self._machine.once_waited_for(check)
@@ -111,4 +111,5 @@ def _addresses(host: Tensor) -> range:
 
 
 def _bytes(host: Tensor) -> Tensor:
-    return host.reshape(-1).contiguous().view(torch.uint8)
+    """A copy."""
+    return host.new_empty(host.shape).copy_(host).view(-1).view(torch.uint8)

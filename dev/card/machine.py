@@ -209,6 +209,11 @@ class Machine:
                 while queue.landings and queue.landings[0][0] <= count:
                     queue.landings.popleft()[1]()
 
+    def finish(self) -> None:
+        """End all launches. A library may keep a tensor and use it on a later machine."""
+        for block in self._held.copy().values():
+            block.written, block.read = {}, {}
+
     def refuse(self, capture: Capture) -> NoReturn:
         capture.voided = True
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
