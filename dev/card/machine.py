@@ -133,7 +133,7 @@ class Machine:
 
     def card(self, device: Any = None) -> Card:
         """The card that an argument of torch's names; the current one for None or a bare "cuda"."""
-        named = torch.device(device) if isinstance(device, str) else device
+        named: Any = torch.device(device) if isinstance(device, str) else device
         index: int | None = getattr(named, "index", named)
         index = self.current.index if index is None else index
         if not 0 <= index < len(self.cards):

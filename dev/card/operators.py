@@ -126,7 +126,9 @@ def _launch(
         for place in op.tensor_places:
             if place < len(args) and isinstance(args[place], int | float):
                 positional[place] = torch.tensor(args[place])
-        keywords = {key: _CPU if key == "device" else _to_host(value) for key, value in kwargs.items()}
+        keywords: dict[str, Any] = {
+            key: _CPU if key == "device" else _to_host(value) for key, value in kwargs.items()
+        }
         run = partial(STAND_INS.get(name, op.call), *positional, **keywords)
         # A capture runs nothing. Its own tensors are computed all the same, to learn their shapes.
         skipped = queue.capture and any(block.pool is not queue.capture.pool for block in writes)

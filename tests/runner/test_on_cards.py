@@ -1,7 +1,5 @@
 """The whole pipeline on simulated cards, placed by the planner and hooked by accelerate."""
 
-import time
-
 import pytest
 import torch
 from transformers import LlamaConfig
@@ -10,12 +8,13 @@ from dev.card import Card
 from dev.card.stand_ins import STAND_INS
 from runner import LLMPipeline, LoadOptions, SamplingParams
 from runner.engine.cost import StepCost
+from runner.engine.proposers import PromptLookup
 from runner.kernels.cut import reference_cut
 from runner.model.backends import choose_cut
 from runner.model.files.contents import Checkpoint
 from runner.model.files.pretrained import build_skeleton
 from runner.model.memory.plan import plan_load
-from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, runtime_of, tiny_prompt
+from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, tiny_prompt
 from tests.tiny import FAMILIES, LLAMA_8B, save_tiny_model
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
@@ -79,7 +78,7 @@ def test_two_cards_and_the_cpu_match_generate(cards, tmp_path, kernels):
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization", "count"), [("llama", "none", 2), ("llama", "int8", 1), ("mixtral", "nf4", 1)]
+    ("family", "quantization", "count"), [("qwen3", "none", 2), ("llama", "int8", 1), ("mixtral", "nf4", 1)]
 )
 def test_a_decode_step_is_a_replay_and_one_wait_greedy_or_top_p(cards, tmp_path, family, quantization, count):
     model, machine = save_tiny_model(tmp_path, family), cards(*(Card() for _ in range(count)))
@@ -98,7 +97,8 @@ def test_a_decode_step_is_a_replay_and_one_wait_greedy_or_top_p(cards, tmp_path,
             assert bool(machine.launches["cut_rows"]) == ("top_p" in sampling)
 
 
-def test_drafts_are_verified_in_their_steps_one_wait(cards, tiny_model):
+def test_drafts_are_verified_in_their_steps_one_wait(cards, tiny_model, monkeypatch):
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, tokens, most: (7,) * min(most, 4))
     machine = cards(Card())
     with LLMPipeline(tiny_model, **SMALL) as llm:
         machine.syncs.clear()
@@ -123,30 +123,13 @@ def test_triton_cuts_top_p_only_where_it_is_right_and_faster(cards, monkeypatch,
     assert choose_cut([0], 3000, LoadOptions(native_kernels="off")) is reference_cut
 
 
-def test_a_prompts_step_is_charged_its_own_time(cards, tiny_model, monkeypatch):
+def test_a_step_is_charged_its_own_time_and_its_launch_from_python(cards, tiny_model, monkeypatch):
     charged = []
     machine = cards(Card())
-    machine.pace(lambda tokens: 0.1 if tokens == 32 else 1e-3)
     with LLMPipeline(tiny_model, **SMALL) as llm:
-        monkeypatch.setattr(StepCost, "observe", lambda _, work, seconds: charged.append(seconds))
-        llm.generate(tiny_prompt(35), greedy(1))  # a full chunk, which draws nothing, and a short one
-    assert charged[0] >= 0.2 > charged[1]
-
-
-def test_launching_from_python_does_not_shrink_a_prompts_chunks(cards, tiny_model):
-    machine, chunks = cards(Card()), []
-    machine.pace(lambda tokens: 1e-3)
-
-    def launch_slowly(_, __, kwargs):
-        chunks.append(kwargs["input_ids"].numel())
-        time.sleep(0.02)
-
-    with LLMPipeline(tiny_model, dtype="float32", max_num_seqs=4, max_num_batched_tokens=512) as llm:
-        runtime_of(llm).model.executor.model.register_forward_pre_hook(launch_slowly, with_kwargs=True)
-        with llm.stream([5], greedy(2000)) as stream:
-            for length in (20, 30, 1000):
-                next(stream)
-                with engine_held(llm):
-                    chunks.clear()
-                llm.generate(tiny_prompt(length), greedy(1))
-    assert len(chunks) <= 8
+        machine.pace(lambda tokens: 0.5 if tokens == 32 else 1e-3)
+        monkeypatch.setattr(StepCost, "observe", lambda _, *step: charged.append(step))
+        llm.generate(tiny_prompt(35), greedy(2))  # a full chunk, which draws nothing, and a short one
+    works, seconds = zip(*charged, strict=True)
+    assert seconds[0] >= 1 > seconds[1]
+    assert [work.eager for work in works] == [True, True, False]
