@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples print what they say, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -19,11 +19,12 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/library.md", "docs/state.md", "docs/tools.md"])
-def test_the_library_examples_run(name, tmp_path, monkeypatch, capsys):
+def test_the_library_examples_print_what_they_say(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    examples = blocks(ROOT / name, "python")
-    exec("\n".join(examples), {})
-    assert capsys.readouterr().out.strip()
+    examples = "\n".join(blocks(ROOT / name, "python"))
+    exec(examples, {})
+    printed = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    assert printed == re.findall(r"# prints: (.*)", examples) != []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
