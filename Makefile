@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 serve: .venv/serve.stamp
 	exec $(BIN)/llm-runner serve
 
+# Two processes share the cores, so their idle threads must sleep.
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

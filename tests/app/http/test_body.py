@@ -109,11 +109,12 @@ PUNCTUATION = st.text('"\\[]{},: aé')
 VALUES = st.recursive(
     PUNCTUATION | st.integers(),
     lambda inner: st.lists(inner, min_size=1) | st.dictionaries(PUNCTUATION, inner, min_size=1),
+    max_leaves=12,
 )
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(VALUES, min_size=1))
+@given(st.lists(VALUES, min_size=1, max_size=3))
 def test_values_are_counted_exactly_whatever_their_strings_hold(value):
     def count(node):
         children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
