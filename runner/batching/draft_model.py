@@ -1,5 +1,6 @@
 """Proposes draft tokens by running a small model, which follows each stream in a cache of its own."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from runner.sampling.sampler import Draws, Pick, wait_for
 from runner.sampling.state import Draw, SamplingState
 
 _STREAM_MEMORY, _MODEL_MEMORY = 32, 1024  # steps
-_RETRY_STEPS = 256  # after this many without drafts it runs once, in case its cost was misjudged
+_LONGEST_REST = 256  # steps
 _IN_STEP = 2  # the tokens that a follower lacks when all its drafts were kept
 
 
@@ -47,7 +48,7 @@ class DraftModel:
         self._longest = model.rope_switch or model.info.max_model_len
         self._followers: dict[int, _Follower] = {}
         self._acceptance = Acceptance(_MODEL_MEMORY)
-        self._idle_steps = 0
+        self._idle_steps = self._rest = 0
 
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
         streams = [each for each in offers if len(each.tokens) < self._longest]
@@ -92,8 +93,11 @@ class DraftModel:
             rates.append(acceptance.rate(usual))
         length = best_length(budget, self._pacer, rates)
         self._idle_steps += 1
-        is_due = self._idle_steps > _RETRY_STEPS and budget.drafts >= len(streams)
-        return DraftLength(1, float("inf")) if is_due and not length.tokens else length
+        if length.tokens or self._idle_steps <= self._rest or budget.drafts < len(streams):
+            return length
+        # Only running shows a misjudged cost, which at first is likely. So it tries, ever less often.
+        self._rest = min(2 * self._rest + 1, _LONGEST_REST)
+        return DraftLength(2, math.inf)
 
     def _catch_up(self, streams: list[Sequence], step: Budget, saving: float) -> dict[Sequence, int]:
         """How many tokens each follower reads now. Prompts share about one plain step's time."""

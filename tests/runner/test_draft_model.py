@@ -9,6 +9,7 @@ import pytest
 from dev.card import Card
 from runner import LLMPipeline, ModelLoadError, SamplingParams, check_machine
 from runner.batching import draft_model
+from runner.engine.cost import Work
 from runner.engine.draft_length import DraftLength
 from tests.oracle import engine_held, greedy, runtime_of, settled_stats, tiny_prompt
 from tests.tiny import save_tiny_model
@@ -102,6 +103,13 @@ def test_a_slow_model_is_drafted_for_until_the_draft_proves_useless(monkeypatch,
             return llm.stats().guessed_tokens
 
     assert guessed(tiny_model) > 30 > guessed(save_tiny_model(tmp_path, "qwen3"))
+
+
+def test_a_draft_whose_cost_was_misjudged_is_soon_tried_again(tiny_model):
+    with LLMPipeline(tiny_model, **OPTIONS, draft_model=tiny_model) as llm:
+        drafter(llm)._pacer.cost.rates = Work(steps=60)
+        llm.generate(tiny_prompt(3), greedy(24))
+        assert llm.stats().guessed_tokens > 0
 
 
 def test_a_draft_that_fails_or_has_no_room_only_stops_drafting(always, monkeypatch, tiny_model):
