@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from importlib.metadata import version
 from multiprocessing import get_context
 from types import SimpleNamespace
@@ -28,8 +29,27 @@ def triton_process(*, interpret):
 
 def _set_mode(interpret):
     os.environ.update(TRITON_INTERPRET=str(int(interpret)), OMP_NUM_THREADS="1")
+    if interpret:
+        _hasten_interpreter()
     if interpret and version("triton").startswith("3.6."):
         _mend_loop_bounds()
+
+
+def _hasten_interpreter():
+    """It patches the language anew at every call, and computes overflow checks that only debugging reads."""
+    from triton.runtime import interpreter
+
+    original, patched = interpreter._patch_lang, set()
+
+    def patch_for_good(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            original(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_for_good
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def _mend_loop_bounds():
