@@ -28,6 +28,7 @@ class Meter:
     """How a backend counts its work. This one runs a step in one pass, with no padding and no graph."""
 
     prefill_overhead = Work()  # what a step pays for holding a prompt at all, however small the chunk
+    least_chunk = 8  # prompt tokens that a step takes whatever they cost, where no speed is promised
 
     def step(self, spans: Sequence[Span]) -> Work:
         outputs = tokens = context = pairs = 0.0

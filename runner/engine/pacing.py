@@ -8,7 +8,6 @@ from runner.engine.cost import Meter, StepCost
 
 MAX_SCORED_ROWS = 256  # of prompts' logits in a step; each row is as wide as the vocabulary
 _MAX_STRETCH = 3.0  # prompts may make a step this many times as long as the smallest chunk would
-_MIN_CHUNK = 8  # or this many tokens, where no speed is promised
 _PROMISE_MARGIN = 0.95  # of the promised gap; the rest is for the estimate's error
 _DRAFT_ROWS = (5, 64)
 
@@ -43,7 +42,7 @@ class Pacer:
         if self.step_limit:
             budget.seconds = self.step_limit - taken
         else:
-            budget.seconds, budget.least = (_MAX_STRETCH - 1) * taken, _MIN_CHUNK
+            budget.seconds, budget.least = (_MAX_STRETCH - 1) * taken, self.meter.least_chunk
         budget.drafts = max(0, min(budget.tokens, self._cheap_rows() - streams))
         return budget
 

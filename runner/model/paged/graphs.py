@@ -33,18 +33,28 @@ class GraphMeter(Meter):
     """A step that no graph covers is launched from Python, which can take longer than the step itself."""
 
     prefill_overhead = Work(eager=1)
+    least_chunk = 128  # Among smaller ones, noise hides whether the launch or the tokens take the time.
 
     def __init__(self, most_tokens: int, context: int, widest: int = _WIDEST_SPAN) -> None:
         self._widest = widest
         self._most_tokens = most_tokens
         self._context = context
 
-    def replays(self, spans: Sequence[Span]) -> bool:
-        decodes = all(it.outputs == it.width <= self._widest and it.end <= self._context for it in spans)
-        return decodes and 0 < sum(span.outputs for span in spans) <= self._most_tokens
+    def replayed_tokens(self, spans: Sequence[Span]) -> int:
+        """The step's tokens if a graph covers it, and otherwise 0."""
+        tokens = 0
+        for span in spans:
+            if (
+                (width := span.width) != span.outputs
+                or width > self._widest
+                or span.start + width > self._context
+            ):
+                return 0
+            tokens += width
+        return tokens if tokens <= self._most_tokens else 0
 
     def step(self, spans: Sequence[Span]) -> Work:
-        return super().step(spans)._replace(eager=not self.replays(spans))
+        return super().step(spans)._replace(eager=not self.replayed_tokens(spans))
 
     def decode(self, sequences: int, context: int) -> Work:
         return super().decode(sequences, context)._replace(eager=sequences > self._most_tokens)
@@ -69,9 +79,9 @@ class GraphExecutor(PagedExecutor):
 
     def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         """Returns as soon as the step is launched; whoever reads the logits waits for it."""
-        if not self._coverage.replays(plan.spans) or (drawn is not None and len(drawn) > MOST_DRAWN):
+        tokens = self._coverage.replayed_tokens(plan.spans)
+        if not tokens or (drawn is not None and len(drawn) > MOST_DRAWN):
             return super().forward(plan, drawn)
-        tokens = sum(span.width for span in plan.spans)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
         self._inputs.send(plan.spans, rows, drawn)
         self._graphs[rows]()

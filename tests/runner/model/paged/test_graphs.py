@@ -6,10 +6,12 @@ import torch
 from accelerate import cpu_offload
 
 from dev.card import Card
+from runner.engine.cost import StepCost
+from runner.engine.pacing import Pacer
 from runner.engine.plan import Span
 from runner.kernels.cuda import attention_kernel
 from runner.kernels.cuda.capture import GraphRecorder
-from runner.model.paged.graphs import BUCKETS, GraphExecutor, with_graphs
+from runner.model.paged.graphs import BUCKETS, GraphExecutor, GraphMeter, with_graphs
 from tests.runner.model.paged_model import BLOCK_SIZE, CONTEXT, paged_model
 from tests.runner.model.steps import forward
 from tests.tiny import save_tiny_model
@@ -65,6 +67,29 @@ def test_replayed_steps_match_eager_ones(gpu, tmp_path, monkeypatch, family):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
     assert len(passes) == 1  # only the prompts ran the model's Python
     actual[-1].zero_()  # The sampler works in place.
+
+
+@pytest.mark.parametrize(("noise", "most_steps"), [(0, 3), (0.2, 6), (0.5, 32)])
+def test_launching_from_python_does_not_shrink_a_prompts_chunks(noise, most_steps):
+    """On a pretend clock: a replay takes 7 ms, a launch from Python 20 ms, and a token 25 µs."""
+
+    def run(*parts):
+        work = meter.step([Span(0, start, (0,) * width, (), 1, 9000) for start, width in parts])
+        seconds = max(0.02 * work.eager, 0.007 + 25e-6 * work.tokens)
+        pacer.cost.observe(work, seconds * draw.lognormvariate(0, noise))
+
+    for seed in range(30):
+        meter, draw = GraphMeter(64, 9000), random.Random(seed)
+        pacer, done, chunks = Pacer(StepCost(), meter, 2048), 0, []
+        for length in (2, 32, 4, 16):
+            run((0, length))
+            for position in range(length, length + 10):
+                run((position, 1))
+        while done < 4000:
+            chunks.append(pacer.budget(1, 100).take(done, 4000 - done))
+            run((100, 1), (done, chunks[-1]))
+            done += chunks[-1]
+        assert len(chunks) <= most_steps, chunks
 
 
 @pytest.fixture
