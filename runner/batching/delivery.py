@@ -1,5 +1,6 @@
 """A request's own thread. Whatever grows with the request's content is done here, not by the engine."""
 
+import random
 import threading
 import time
 from collections import deque
@@ -20,7 +21,12 @@ from runner.sampling.state import Draw
 if TYPE_CHECKING:
     from runner.batching.job import Job
 
-GATHER_SECONDS = 0.05  # waking a thread and writing to a socket cost more than all else that a token does
+# Waking a thread and writing to a socket cost more than all else that a token does, and hold the GIL that the
+# engine needs. So tokens gather for 50 ms, and for longer where that would make more writes than this.
+_WRITES_PER_SECOND = 640
+_LEAST_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.05, 0.25
+_sending: set["Delivery"] = set()  # in the whole process, as the GIL is
+_jitter = random.Random()  # not the caller's generator
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Reports:
 
 
 class Delivery:
-    """Sends a choice's first token and its last at once, and the others together about every 50 ms."""
+    """Sends a choice's first token and its last at once, and the others together every 50 to 250 ms."""
 
     def __init__(self, job: "Job", reports: Reports, max_unread: int | None) -> None:
         self.scores = PromptScores(job.request.prompt_token_ids, job.request.params.prompt_logprobs)
@@ -108,7 +114,8 @@ class Delivery:
             while not self._closed:
                 error = self._error  # read first: all that came before it has been gathered
                 if self._gathered and (self._urgent or error or time.monotonic() >= due):
-                    due = time.monotonic() + GATHER_SECONDS
+                    due = time.monotonic() + _gather_seconds()
+                    _sending.add(self)
                     self._send()
                 if error:
                     raise error
@@ -120,6 +127,8 @@ class Delivery:
                 self._sleep(due)
         except Exception as error:
             self._end(error if isinstance(error, GenerationError) else reported(error))
+        finally:
+            _sending.discard(self)
 
     def _sleep(self, due: float) -> None:
         """Until `due`. If nothing has gathered by then, until the next token."""
@@ -208,3 +217,9 @@ class Delivery:
             completion_tokens=completion_tokens,
             cached_tokens=self._job.cached_tokens,
         )
+
+
+def _gather_seconds() -> float:
+    """With jitter: requests that began in one step would otherwise all wake at once, and stall the engine."""
+    seconds = min(max(len(_sending) / _WRITES_PER_SECOND, _LEAST_GATHER_SECONDS), _MOST_GATHER_SECONDS)
+    return seconds * _jitter.uniform(0.75, 1.25)

@@ -48,6 +48,8 @@ class Draws:
         """Each pick's draws, of which only the last may be an exception. The device must be past them."""
         if self._queued is None:
             return self._outcomes
+        if self.ids is not None:
+            return [[outcome] for outcome in self._queued.read()]
         rows, outcomes = iter(self._queued.read()), []
         for pick in self._picks:
             own = [next(rows)]
