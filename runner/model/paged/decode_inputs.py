@@ -36,7 +36,7 @@ class DecodeInputs:
         """Each of `devices` gets a copy of its own. The token ids are read on the first."""
         self._max_model_len, self._layout = max_model_len, layout
         groups, self._width = len(layout.windows), layout.blocks_for(max_model_len)
-        self._padding = (Table((layout.padding_block,)),) * groups
+        self._padding: tuple[Table, ...] = (Table((layout.padding_block,)),) * groups
         # One upload carries ids, positions and each group's slots in int64, then lengths and state slots.
         staged = torch.zeros((2 * (2 + groups) + 3, max_rows), dtype=torch.int32)
         self._staged = staged.numpy()
@@ -77,20 +77,18 @@ class DecodeInputs:
 
     def send(self, spans: Sequence[Span], rows: int, drawn: Tensor | None = None) -> None:
         """Queue the copy of `spans`, padded to `rows` tokens."""
-        entries = [
-            (token, position, span.tables)
-            for span in spans
-            for position, token in enumerate(span.inputs, span.start)
-        ]
-        token_ids, positions, tables = zip(
-            *entries, *[(0, 0, self._padding)] * (rows - len(entries)), strict=True
-        )
+        token_ids, positions, tables = [0] * rows, [0] * rows, [self._padding] * rows
+        row = 0
+        for span in spans:
+            for position, token in enumerate(span.inputs, span.start):
+                token_ids[row], positions[row], tables[row] = token, position, span.tables
+                row += 1
         self._send_tables(tables)
-        size = self._layout.block_size
-        blocks, offsets = np.divmod(positions, size)
-        slots = self._sent_tables[:, np.arange(rows), blocks].astype(np.int64) * size + offsets
-        self._tokens[:, :rows] = token_ids, positions, *slots
-        self._lengths[:rows] = self._tokens[1, :rows] + 1
+        size, tokens = self._layout.block_size, self._tokens[:, :rows]
+        tokens[:2] = token_ids, positions
+        blocks, offsets = np.divmod(tokens[1], size)
+        tokens[2:] = self._sent_tables[:, np.arange(rows), blocks].astype(np.int64) * size + offsets
+        self._lengths[:rows] = tokens[1] + 1
         if self._layout.state_slots:
             self._states[:, len(spans) : rows] = NO_SLOT
             self._states[:, : len(spans)] = state_slots(spans)
