@@ -1,7 +1,8 @@
 """Each quantisation's size, time to load, perplexity and speed, against the unquantised model's.
 
     python -m dev.quantization
-    python -m dev.quantization --model HuggingFaceTB/SmolLM2-1.7B-Instruct --workloads solo
+    python -m dev.quantization --measure perplexity load
+    python -m dev.quantization --model HuggingFaceTB/SmolLM2-1.7B-Instruct --measure speed --workloads solo
 
 Speed is that of the reference workloads over HTTP. The default text is the CC0 dedication, itself in the
 public domain, where Debian and Ubuntu keep it.
@@ -20,12 +21,13 @@ from pathlib import Path
 from statistics import fmean
 
 from dev.compare_peers import WORKLOADS, Contender, measure
-from dev.results import Check, conclude, print_table
+from dev.results import Check, conclude, print_table, say
 from dev.servers import REFERENCE_MODEL, worker
 from dev.timing import fixed_length, in_turn
 from runner import LLMPipeline
 
 MODES = ("none", "int8", "int4", "nf4")
+MEASURES = ("perplexity", "load", "speed")
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPEED_TARGETS = {
     (REFERENCE_MODEL, "int8", "crowd"): 1.4,
@@ -44,7 +46,7 @@ def load_seconds(model: str, mode: str) -> float:
         return time.perf_counter() - start
 
 
-def in_library(model: str, modes: list[str], text: str, rounds: int) -> Figures:
+def perplexities(model: str, modes: list[str], text: str) -> Figures:
     figures: Figures = {SIZE: {}, PERPLEXITY: {}}
     for mode in modes:
         with LLMPipeline(model, quantization=mode) as llm:
@@ -52,9 +54,14 @@ def in_library(model: str, modes: list[str], text: str, rounds: int) -> Figures:
             scored = llm.generate(tokens, fixed_length(0, prompt_logprobs=0)).prompt_logprobs
             figures[SIZE][mode] = llm.info.weight_bytes / 1e6
         figures[PERPLEXITY][mode] = math.exp(-fmean(it.logprob for it in scored if it.logprob is not None))
-    # By now the imports, the compiler and the first reading of the files are out of the way.
+        say(f"{mode}: perplexity {figures[PERPLEXITY][mode]:.3f}")
+    return figures
+
+
+def load_times(model: str, modes: list[str], rounds: int) -> Figures:
+    load_seconds(model, "none")  # takes the imports, the compiler and the first reading of the files
     times = in_turn(rounds, *(partial(load_seconds, model, mode) for mode in modes))
-    return figures | {LOAD: dict(zip(modes, times, strict=True))}
+    return {LOAD: dict(zip(modes, times, strict=True))}
 
 
 def tokens_per_second(model: str, mode: str, url: str, workload: str) -> float:
@@ -64,14 +71,11 @@ def tokens_per_second(model: str, mode: str, url: str, workload: str) -> float:
     return (summary and summary.tokens_per_second) or math.nan
 
 
-def over_http(model: str, modes: list[str], workloads: list[str], rounds: int) -> Figures:
+def speeds_over_http(model: str, modes: list[str], workloads: list[str], rounds: int) -> Figures:
     settings = {"SPECULATION": "off", "CAPACITY": 64, "SERVED_MODEL_NAME": model}
     figures: Figures = {}
     with ExitStack() as stack:
-        urls = {
-            mode: stack.enter_context(worker(model, QUANTIZATION=mode, **settings)).url
-            for mode in (modes if workloads else ())
-        }
+        urls = {mode: stack.enter_context(worker(model, QUANTIZATION=mode, **settings)).url for mode in modes}
         for name in workloads:
             speeds = in_turn(rounds, *(partial(tokens_per_second, model, *it, name) for it in urls.items()))
             figures[name] = dict(zip(modes, speeds, strict=True))
@@ -99,14 +103,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=REFERENCE_MODEL)
     parser.add_argument("--modes", nargs="+", choices=MODES[1:], default=MODES[1:])
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["solo", "crowd", "long"])
-    parser.add_argument("--only-speed", action="store_true")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["solo", "crowd", "long"])
+    parser.add_argument("--measure", nargs="+", choices=MEASURES, default=MEASURES)
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/CC0-1.0"))
     parser.add_argument("--rounds", type=int, default=3, help="each time is the median of this many")
     args = parser.parse_args()
-    modes, text = ["none", *args.modes], " ".join(args.text.read_text(encoding="utf-8-sig").split())
-    figures = {} if args.only_speed else in_library(args.model, modes, text, args.rounds)
-    figures |= over_http(args.model, modes, args.workloads, args.rounds)
+    modes, figures = ["none", *args.modes], Figures()
+    if "perplexity" in args.measure:
+        text = " ".join(args.text.read_text(encoding="utf-8-sig").split())
+        figures |= perplexities(args.model, modes, text)
+    if "load" in args.measure:
+        figures |= load_times(args.model, modes, args.rounds)
+    if "speed" in args.measure:
+        figures |= speeds_over_http(args.model, modes, args.workloads, args.rounds)
     print_table(
         ("Mode", *(f"`{name}`, tokens/s" if name in WORKLOADS else name for name in figures)),
         [
