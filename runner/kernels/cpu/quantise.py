@@ -11,7 +11,7 @@ from runner.kernels.weights import GROUP_STEP, Weights
 
 _SCHEMES = ("int8", "int4", "nf4")  # as pack.h numbers them
 _SLICE_WEIGHTS = 2**18
-_FP8_GROUP = 64
+_FP8_GROUP = 32
 
 
 def quantise(library: abi.Library, weights: Weights, quantization: str) -> Weights:
