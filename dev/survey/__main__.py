@@ -7,6 +7,7 @@ Fails if any reply is wrong. An architecture that transformers cannot run once s
 """
 
 import argparse
+import gc
 import logging
 import random
 import sys
@@ -102,6 +103,7 @@ def main() -> int:
     transformers_logging.set_verbosity(logging.CRITICAL)
     transformers_logging.disable_progress_bar()
     logging.getLogger("runner").setLevel(logging.INFO)
+    gc.freeze()  # Each load collects garbage, which is slow with all that is imported.
     results = []
     for model_type in types:
         with tempfile.TemporaryDirectory() as folder:

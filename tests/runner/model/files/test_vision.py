@@ -30,6 +30,11 @@ MODELS = {
     "smolvlm": (TEXT | {"model_type": "llama"}, SIZES, {"pad_token_id": 0}),
     "qwen3_vl": (TEXT | MROPE, QWEN_TOWER, {"tie_word_embeddings": True}),
     "qwen3_vl_moe": (TEXT | MROPE | EXPERTS, QWEN_TOWER, {}),
+    "mllama": (
+        TEXT | {"num_hidden_layers": 3, "cross_attention_layers": [1], "bos_token_id": 1, "eos_token_id": 2},
+        SIZES | {"num_global_layers": 1, "vision_output_dim": 128, "intermediate_layers_indices": [0]},
+        {},
+    ),
     "gemma3": (TEXT, SIZES, {}),
     "gemma4": (TEXT | GEMMA4, SIZES | {"num_key_value_heads": 4, "position_embedding_size": 16}, {}),
 }
@@ -52,5 +57,5 @@ def test_the_language_model_is_served_without_its_tower(tmp_path, family):
     edit_tensors(tmp_path / "model.safetensors", break_the_tower)
     logprobs, info = served(tmp_path)
     assert gap(logprobs, own_logprobs(model)) < 1e-4
-    assert info.paged or family == "gemma4"
+    assert info.paged
     assert check_machine(tmp_path)[-1].ok
