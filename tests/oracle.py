@@ -20,22 +20,31 @@ class Oracle:
 
     def generate(self, prompt, count, token_limit=None):
         """Greedy `generate()`. Ids from `token_limit` up only pad the logits, and are never chosen."""
-        if (key := (tuple(prompt), count)) not in self._replies:
-            ids = torch.tensor([prompt], device=self.model.device)
-            padding = list(range(token_limit, self.model.config.vocab_size)) if token_limit else None
-            output = self.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=count,
-                suppress_tokens=padding,
-                return_dict_in_generate=True,
-                output_scores=True,
-            )
-            best, second = torch.cat(output.scores).topk(2).values.T
+        return self.generate_each([(prompt, count)], token_limit)[0]
+
+    def generate_each(self, requests, token_limit=None):
+        """The same for each (prompt, count). Prompts of one length share a batch, which needs no padding."""
+        keys = [(tuple(prompt), count) for prompt, count in requests]
+        new = [key for key in keys if key not in self._replies]
+        for length in {len(prompt) for prompt, _ in new}:
+            self._run([key for key in new if len(key[0]) == length], token_limit)
+        return [self._replies[key] for key in keys]
+
+    def _run(self, keys, token_limit):
+        ids = torch.tensor([prompt for prompt, _ in keys], device=self.model.device)
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max(count for _, count in keys),
+            suppress_tokens=list(range(token_limit, self.model.config.vocab_size)) if token_limit else None,
+            return_dict_in_generate=True,
+            output_scores=True,
+        )
+        for row, (prompt, count) in enumerate(keys):
+            best, second = torch.stack([step[row] for step in output.scores[:count]]).topk(2).values.T
             # Rounding decides a tie: there `generate()` disagrees even with the model's own plain forward.
             assert (best - second > 5e-6 * best.abs()).all(), "this prompt leads to a tie; use another"
-            self._replies[key] = tuple(output.sequences[0, len(prompt) :].tolist())
-        return self._replies[key]
+            self._replies[prompt, count] = tuple(output.sequences[row, len(prompt) :][:count].tolist())
 
     @torch.no_grad()
     def logits(self, tokens):

@@ -35,8 +35,9 @@ class Case:
     counts: list
     token_limit: int | None
 
-    def expected(self, index):
-        return self.oracle.generate(self.prompts[index], self.counts[index], self.token_limit)
+    def expected(self, indices):
+        requests = [(self.prompts[index], self.counts[index]) for index in indices]
+        return self.oracle.generate_each(requests, self.token_limit)
 
     def check(self, llm, indices, cache_salt):
         with engine_held(llm):
@@ -44,7 +45,7 @@ class Case:
                 llm.stream(self.prompts[i], greedy(self.counts[i]), cache_salt=cache_salt) for i in indices
             ]
         replies = [Reply.from_chunks(stream) for stream in streams]
-        assert [reply.token_ids for reply in replies] == [self.expected(index) for index in indices]
+        assert [reply.token_ids for reply in replies] == self.expected(indices)
         return replies
 
 
@@ -77,7 +78,13 @@ def case(request, tmp_path_factory):
     if not is_real:
         model = save_tiny_model(tmp_path_factory.mktemp(model), model)
     rng = random.Random(0)
-    lengths = [80, 32, 1, 3, *(rng.randint(2, 60) for _ in range(28))]
+    lengths = [
+        80,
+        32,
+        1,
+        3,
+        *rng.sample([2, 7, 8, 17, 25, 39, 57] * 4, 28),
+    ]  # around blocks' and windows' ends
     counts = [24] * 4 + [rng.randint(2, 6 if is_real else 12) for _ in range(28)]
     with LLMPipeline(model, **options, max_num_batched_tokens=48) as llm:
         text = llm.tokenize(PROSE)[1:]
@@ -103,7 +110,7 @@ def test_late_joiner_matches_generate(case):
         chunks = [next(early) for _ in range(3)]
         case.check(case.llm, [3], "late")
         chunks += [next(early) for _ in range(21)]
-    assert Reply.from_chunks(chunks).token_ids == case.expected(2)
+    assert [Reply.from_chunks(chunks).token_ids] == case.expected([2])
 
 
 def test_chunked_prompt_matches_generate(case):
