@@ -17,11 +17,11 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import SecretStr
 
+import runner
 from app.api import create_app
 from app.connection import Connection
 from app.logs import configure_logging
 from app.settings import LivepeerSettings, ServerSettings, Settings, SettingsError
-from runner import ModelLoadError
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +82,8 @@ def make_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
 def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:
     """Serve until a stop signal or a failed load, then end the process."""
     configure_logging(settings)
+    if settings.tensor_parallel_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]):
+        _serve_rank(settings)
     app = create_app(settings)
     server, listener = make_server(app, settings), listen(settings)
     host = f"[{settings.host.strip('[]')}]" if listener.family == socket.AF_INET6 else settings.host
@@ -100,6 +102,20 @@ def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:
         logging.shutdown()
         os._exit(status)
     sys.exit(status)
+
+
+def _serve_rank(settings: Settings) -> NoReturn:
+    """Under torchrun only rank 0 has a server. The others end when it does, so that it can drain."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    status = 0
+    try:
+        runner.run_rank(settings.model_id, **settings.load_options())
+    except runner.RunnerError as error:
+        logger.error("%s", error)
+        status = 1
+    logging.shutdown()
+    os._exit(status)
 
 
 @contextmanager
@@ -124,7 +140,7 @@ def private_worker(settings: Settings, token: str, capacity: int) -> Iterator[st
         while worker.phase == "loading":
             time.sleep(0.05)
         if worker.failure:
-            raise ModelLoadError(f"{settings.model_id} could not be loaded")
+            raise runner.ModelLoadError(f"{settings.model_id} could not be loaded")
         yield url
     finally:
         server.should_exit = True

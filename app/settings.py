@@ -62,7 +62,7 @@ class EngineSettings(BaseSettings):
     step_timeout_seconds: types.Positive = _setting(
         _LIBRARY.step_timeout_seconds, "A step this long means that the engine is dead."
     )
-    tensor_parallel_size: PositiveInt = _setting(1, "No effect: a model is split by layer.")
+    tensor_parallel_size: PositiveInt = _setting(1, "Split each layer over this many GPUs, for speed.")
     pipeline_parallel_size: PositiveInt = _setting(1, "Split the layers over at least this many GPUs.")
 
 

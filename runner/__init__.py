@@ -25,6 +25,7 @@ from runner.status import EngineStats, ModelInfo
 if TYPE_CHECKING:
     from runner.model.files.download import download_model
     from runner.model.machine import check_machine
+    from runner.model.parallel.ranks import run_rank
     from runner.pipeline import LLMPipeline
     from runner.request import Request
     from runner.self_test import run_self_test
@@ -40,6 +41,7 @@ _LAZY = {
     "Stream": "runner.stream",
     "check_machine": "runner.model.machine",
     "download_model": "runner.model.files.download",
+    "run_rank": "runner.model.parallel.ranks",
     "run_self_test": "runner.self_test",
 }
 
@@ -71,6 +73,7 @@ __all__ = [
     "Usage",
     "check_machine",
     "download_model",
+    "run_rank",
     "run_self_test",
 ]
 

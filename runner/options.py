@@ -11,6 +11,7 @@ Switch = Literal["auto", "off"]
 
 _CHOICES = {"dtype": DType, "quantization": Quantization, "native_kernels": Switch, "speculation": Switch}
 _POSITIVE = (
+    "tensor_parallel_size",
     "pipeline_parallel_size",
     "kv_cache_bytes",
     "max_model_len",
@@ -39,6 +40,7 @@ class LoadOptions:
     # Bytes, by GPU index or "cpu". One number holds for each GPU, or for the CPU if there is none.
     max_memory: Mapping[int | str, int] | int | None = None
     gpu_memory_utilization: float | None = None
+    tensor_parallel_size: int = 1  # the ranks that each compute a share of every layer
     pipeline_parallel_size: int = 1  # the fewest GPUs to split the layers over
     device_map: Mapping[str, int | str] | None = None  # accelerate's form; replaces the planned one
     kv_cache_bytes: int | None = None

@@ -171,8 +171,6 @@ class Worker:
 
 
 def _load_model(settings: Settings) -> runner.LLMPipeline | None:
-    if settings.tensor_parallel_size > 1:
-        logger.info("TENSOR_PARALLEL_SIZE has no effect; PIPELINE_PARALLEL_SIZE splits a model by layer")
     logger.info("Loading %s", settings.model_id)
     try:
         llm = runner.LLMPipeline(settings.model_id, **settings.load_options())

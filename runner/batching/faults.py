@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.engine.plan import Plan, Span
-from runner.errors import GenerationError
+from runner.errors import EngineError, GenerationError
 from runner.model.interface import Executor
 
 logger = logging.getLogger(__name__)
@@ -81,9 +81,9 @@ def reported(error: Exception) -> GenerationError:
 
 
 def _is_fatal(error: Exception) -> bool:
-    """Whether the device is lost: after such an error CUDA refuses every later call in the process."""
+    """Whether a rank is lost, or the device: CUDA then refuses every later call in the process."""
     from_device = isinstance(error, torch.AcceleratorError) or _mentions(error, _DEVICE_FAULTS)
-    return from_device and not _is_out_of_memory(error)
+    return isinstance(error, EngineError) or (from_device and not _is_out_of_memory(error))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -89,7 +89,7 @@ class EngineLoop:
         """Stop the thread. False if it is still inside a step, and so may still be using the model."""
         if self.failure == _FORKED:
             return False
-        self._fail(CLOSED)
+        self.fail(CLOSED)
         if not self._stuck and threading.current_thread() is not self._thread:
             self._thread.join(self._step_timeout)
         return not self._thread.is_alive()
@@ -104,7 +104,7 @@ class EngineLoop:
                 is_busy = bool(self._timed(self._stepper.step))
         except BaseException as error:
             logger.exception("The engine has stopped")
-            self._fail(f"the engine has stopped after a fatal error ({type(error).__name__})")
+            self.fail(f"the engine has stopped after a fatal error ({type(error).__name__})")
 
     def _obey(self, timeout: float | None) -> None:
         """Only the commands already here: a steady stream of new ones must not hold up the step."""
@@ -131,9 +131,10 @@ class EngineLoop:
                 self._stuck = True
                 message = f"the engine has stopped: a step took over {self._step_timeout:g} seconds"
                 logger.error("%s; if that is normal here, raise STEP_TIMEOUT_SECONDS", message.capitalize())
-                self._fail(message)
+                self.fail(message)
 
-    def _fail(self, message: str) -> None:
+    def fail(self, message: str) -> None:
+        """End all work with this error, from any thread. Only the first call counts."""
         with self._lock:
             if self.failure is not None:
                 return

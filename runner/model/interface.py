@@ -1,6 +1,7 @@
 """What the rest of the library sees of a loaded model."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -58,6 +59,7 @@ class ServedModel:
     # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
     rope_switch: int | None = None
     cut: Cut = reference_cut  # for top-k and top-p on a device
+    lost: Future[str | None] | None = None  # Gets a reason if the executor dies, even between steps.
     draft: "ServedModel | None" = None
 
     @property

@@ -1,7 +1,7 @@
 """Load a model: find it, place it, probe it, tune it, and size its cache."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from runner.kernels.cut import TRITON_CUT, reference_cut
 from runner.kernels.timing import is_gathering, seconds
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend, choose_cut
 from runner.model.draft import DraftPlan, plan_draft
-from runner.model.files.contents import open_checkpoint
+from runner.model.files.contents import Checkpoint, open_checkpoint
 from runner.model.files.network import load_network, resident_bytes
 from runner.model.files.pretrained import quiet_libraries
 from runner.model.interface import Executor, ServedModel
@@ -50,7 +50,7 @@ _TORCH_THREADS = torch.get_num_threads()
 
 
 @dataclass(frozen=True)
-class _Probed:
+class Probed:
     """A model, the path that it passed the probe on, and the names of the kernels there."""
 
     model: Any
@@ -67,24 +67,58 @@ class _Probed:
         return backend.executor(self.model, layout, self.threads)
 
 
+class Peers:
+    """The ranks that hold the rest of a split model. A whole model has none, so here is nothing."""
+
+    def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
+        """The weights have been read, and the model is still untouched."""
+
+    def settle(self, probed: Probed, layout: CacheLayout, graphs: bool) -> tuple[Probed, CacheLayout, bool]:
+        """What all can do, given what this one can."""
+        return probed, layout, graphs
+
+    def join(self, executor: Executor) -> Executor:
+        return executor
+
+
+def default_threads() -> int:
+    return min(_TORCH_THREADS, cpu_limit())
+
+
 def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
     """Make `model`, a hub id or a folder, ready for steps. Raises ModelLoadError."""
-    threads = options.threads or min(_TORCH_THREADS, cpu_limit())
-    torch.set_num_threads(threads)
     with quiet_libraries():
+        if options.tensor_parallel_size > 1:
+            from runner.model.parallel.ranks import load_on_ranks  # which builds on this module
+
+            if served := load_on_ranks(model, options):
+                return served
         checkpoint = open_checkpoint(model, options)
         draft = plan_draft(checkpoint, options)
         load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
-        logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
-        free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus_of(load_plan.budgets)}
-        network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
-        with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
-            probed = _probe_and_tune(network, load_plan, options, threads)
-        cut = choose_cut(list(free), probed.probe.vocab_size, options)
-        limits = step_limits(options, on_gpu=bool(free))
-        executor, layout = _make_executor(probed, load_plan, options, limits, free)
+        served = load_planned(model, checkpoint, load_plan, options, Peers())
+    return with_draft(served, draft) if draft else served
 
+
+def load_planned(
+    model: str | Path, checkpoint: Checkpoint, load_plan: LoadPlan, options: LoadOptions, peers: Peers
+) -> ServedModel:
+    """Read the weights of a model, or of one rank's share of it, and make it ready."""
+    threads = options.threads or default_threads()
+    torch.set_num_threads(threads)
+    logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
+    free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus_of(load_plan.budgets)}
+    network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
+    with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
+        peers.meet(network, partial(_probe, network, load_plan, options))
+        probed = _probe_and_tune(network, load_plan, options, threads)
+    cut = choose_cut(list(free), probed.probe.vocab_size, options)
+    limits = step_limits(options, on_gpu=bool(free))
+    probed, layout, graphs = peers.settle(probed, *_fit_cache(probed, load_plan, options, limits, free))
+    sequences = min(limits.sequences, layout.seats or limits.sequences)
     context = layout.longest(load_plan.context)
+    executor = probed.executor(layout, sequences, context, graphs=graphs)
+
     extras = {TRITON_CUT: cut is not reference_cut, GRAPHS: isinstance(executor, GraphExecutor)}
     info = ModelInfo(
         model_id=str(model),
@@ -99,18 +133,18 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         cache_tokens=layout.tokens(context),
         block_size=options.block_size,
         max_model_len=context,
-        max_num_seqs=min(limits.sequences, layout.seats or limits.sequences),
+        max_num_seqs=sequences,
         max_num_batched_tokens=limits.tokens,
         sampling_defaults=advised_sampling(checkpoint.generation),
     )
     _log_summary(info, load_plan.context)
 
-    rope_switch = None
+    executor, rope_switch = peers.join(executor), None
     scaling = rope_scaling(network.config.get_text_config())
     if scaling and info.max_model_len > scaling.switch:
         executor = RopeGroups(executor, network, scaling)
         rope_switch = None if scaling.dynamic else scaling.switch
-    served = ServedModel(
+    return ServedModel(
         executor,
         checkpoint.tokenizer,
         info,
@@ -120,10 +154,9 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
         rope_switch,
         cut,
     )
-    return _with_draft(served, draft) if draft else served
 
 
-def _with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
+def with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
     if served.can_rewind:
         logger.info("Loading the draft model %s", plan.model)
         draft = load_model(plan.model, plan.options)
@@ -134,16 +167,19 @@ def _with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
     return served
 
 
-def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) -> _Probed:
-    precision = load_plan.precision
+def _probe(model: Any, load_plan: LoadPlan, options: LoadOptions) -> Probe:
+    scaling = rope_scaling(model.config.get_text_config())
+    context = min(load_plan.context, scaling.switch) if scaling else load_plan.context
+    tolerance = tolerance_for(load_plan.precision, load_plan.native_cpu)
+    return Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
+
+
+def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) -> Probed:
     scaling = rope_scaling(model.config.get_text_config())
     obstacle = None
     if scaling and scaling.dynamic and load_plan.context > scaling.switch:
         obstacle = f"past {scaling.switch} tokens its cached keys depend on the prompt's length"
-    context = min(load_plan.context, scaling.switch) if scaling else load_plan.context
-
-    tolerance = tolerance_for(precision, load_plan.native_cpu)
-    probe = Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
+    probe = _probe(model, load_plan, options)
     backend = choose_backend(model, probe, options, threads, load_plan.context, obstacle)
     tuner = Tuner(partial(backend_fault, model, backend, probe, threads))
     if isinstance(backend, PagedBackend) and backend.is_native:
@@ -159,13 +195,13 @@ def _probe_and_tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threa
             tune_for_cpu(model, tuner, eager.cache)
     elif load_plan.native_cpu:
         tune_for_cpu(model, tuner)
-    return _Probed(model, probe, backend, [*backend.names, *tuner.kept], threads)
+    return Probed(model, probe, backend, [*backend.names, *tuner.kept], threads)
 
 
-def _make_executor(
-    probed: _Probed, load_plan: LoadPlan, options: LoadOptions, limits: StepLimits, free: Mapping[int, int]
-) -> tuple[Executor, CacheLayout]:
-    """An executor with the largest cache that fits, and that cache's layout.
+def _fit_cache(
+    probed: Probed, load_plan: LoadPlan, options: LoadOptions, limits: StepLimits, free: Mapping[int, int]
+) -> tuple[CacheLayout, bool]:
+    """The largest cache that fits, and whether graphs can be used.
 
     `free` has each GPU's free bytes from before the weights were read.
     """
@@ -182,9 +218,7 @@ def _make_executor(
         graphs = isinstance(sample, GraphExecutor)
         rooms |= gpu_rooms(sample, trial, {gpu: load_plan.budgets[gpu] for gpu in free}, free)
         del sample
-    layout = cache_layout(probed.backend, load_plan, rooms, limits, options)
-    sequences = min(limits.sequences, layout.seats or limits.sequences)
-    return probed.executor(layout, sequences, layout.longest(load_plan.context), graphs=graphs), layout
+    return cache_layout(probed.backend, load_plan, rooms, limits, options), graphs
 
 
 def _log_summary(info: ModelInfo, wanted_context: int) -> None:

@@ -70,6 +70,9 @@ class Runtime:
         self._admission = Admission(pacer, max_sequences=info.max_num_seqs, layout=model.layout)
         self._door, self._counting = threading.Lock(), threading.Lock()
         self._completion_tokens = 0
+        if model.lost:
+            fail = self.loop.fail
+            model.lost.add_done_callback(lambda it: fail(f"the engine has stopped: {it.result()}"))
         try:
             self._warm_up()
         except BaseException:

@@ -26,7 +26,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": UNIT
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     model = save_tiny_model(tmp_path_factory.mktemp("models") / "tiny", max_position_embeddings=32_768)
-    with Worker(model, env={"LOG_FORMAT": "json", "VERSION": "9.9", "TENSOR_PARALLEL_SIZE": 2}) as worker:
+    with Worker(model, env={"LOG_FORMAT": "json", "VERSION": "9.9"}) as worker:
         yield worker
 
 
@@ -40,9 +40,8 @@ def log_lines(worker):
     return [json.loads(line) for line in worker.log().splitlines()]
 
 
-def test_start_up_prints_no_warning_and_explains_an_earlier_workers_variable(worker):
+def test_start_up_prints_no_warning(worker):
     assert {line["level"] for line in log_lines(worker)} == {"INFO"}
-    assert "TENSOR_PARALLEL_SIZE has no effect" in worker.log()
 
 
 def test_worker_describes_itself(worker):

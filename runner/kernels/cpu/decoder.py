@@ -1,7 +1,7 @@
 """Runs a stack of decoder layers in one native call. `native/decoder.h` says what each part computes."""
 
 import ctypes
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,6 +14,9 @@ from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.recurrent import native_states
 from runner.kernels.paged import AttentionBatch, LayerCache
 from runner.kernels.recurrent import StateBatch
+
+# From the hidden states before and after one rank's share of half a layer, those after every rank's.
+AddShares = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,9 @@ class DecoderLayer:
 class NativeDecoder:
     """One call for all layers: the engine gives up the GIL, and waits to get it back, once a step."""
 
-    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
+    def __init__(self, layers: Sequence[DecoderLayer], add_shares: AddShares | None = None) -> None:
+        """With `add_shares`, each half of a layer is a call of its own."""
+        self._add_shares = add_shares
         self._layers = tuple(layers)  # They own the memory that the structs point to.
         self._library, self._size = layers[0].mixer.output.library, layers[0].mixer.output.outputs
         self._mixers = [layer.mixer.native() for layer in layers]
@@ -170,6 +175,7 @@ class NativeDecoder:
             setattr(
                 native, "delta" if isinstance(mixer, abi.DeltaMixer) else "attention", ctypes.pointer(mixer)
             )
+        self._halves = [half for native in self._native for half in _halves(native)]
         rotating = (layer.mixer for layer in layers if isinstance(layer.mixer, FusedAttention))
         self._widest_rotation = min((mixer.head_dim for mixer in rotating), default=2**31)
 
@@ -194,12 +200,24 @@ class NativeDecoder:
         step = abi.Activations(*map(abi.address, (hidden, cos, sin)), batches, None, None, rotary_dim, tokens)
         if caches.state_batch is not None:
             step.states = ctypes.pointer(native_states(caches.state_batch, tokens))
+        if self._add_shares:
+            for half in self._halves:
+                before, step.hidden = hidden.clone(), abi.address(hidden)
+                self._library.run_decoder(half, 1, step, torch.get_num_threads())
+                hidden = self._add_shares(before, hidden)
+            return hidden
         if wanted is not None and len(wanted) < tokens:
             if any(a >= b for a, b in pairwise([-1, *wanted.tolist(), tokens])):
                 raise ValueError(f"the wanted tokens must ascend and lie below {tokens}")
             step.wanted, step.wanted_count = abi.address(wanted, torch.int64), len(wanted)
         self._library.run_decoder(self._native, len(self._native), step, torch.get_num_threads())
         return hidden
+
+
+def _halves(layer: abi.Layer) -> tuple[abi.Layer, abi.Layer]:
+    first, second = (abi.Layer.from_buffer_copy(layer) for _ in range(2))
+    first.feed = second.attention = second.delta = None
+    return first, second
 
 
 def _agree(*sizes: Collection[object]) -> None:

@@ -34,6 +34,11 @@ class HeldFile:
         same = self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
         return same and self._take_stamp() == self._stamp
 
+    def sample(self) -> str:
+        """A quick digest, by which two machines can tell that their copies differ."""
+        size, _, samples = self._stamp
+        return f"{size} {hashlib.sha256(b''.join(samples)).hexdigest()}"
+
     def read(self) -> bytes:
         return b"".join(self._chunks())
 

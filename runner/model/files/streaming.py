@@ -70,6 +70,13 @@ class WeightStream:
         except Exception as error:
             raise self._failure or error from None
 
+    def reshape(self, model: Any) -> None:
+        """Give the empty model the skeleton's shapes, which may be those of one rank's share."""
+        shapes = {name: it.shape for name, it in self._skeleton.named_parameters(remove_duplicate=False)}
+        for name, parameter in model.named_parameters():
+            if shapes.get(name, parameter.shape) != parameter.shape:
+                parameter.data = parameter.new_empty(shapes[name])
+
     def takes(self, name: str) -> bool:
         return name in self._owners
 
@@ -169,6 +176,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         drop_towers(model)
+        self._stream.reshape(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         return list(filter(self._stream.needs, weight_conversions))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.cpu.abi import Library
-from runner.kernels.cpu.decoder import Caches, DecoderLayer, FusedAttention, NativeDecoder
+from runner.kernels.cpu.decoder import AddShares, Caches, DecoderLayer, FusedAttention, NativeDecoder
 from runner.kernels.cpu.memory import Arena
 from runner.model.paged.cache import KVCache
 from runner.model.paged.step import PagedStep
@@ -19,6 +19,7 @@ from runner.model.swaps.trace import LayerCall, trace_layers
 logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # of what the layer adds to each token; rounding makes a tenth of this at most
+_ENDS = (".o_proj", ".out_proj", ".down_proj", ".experts")
 
 
 class FusedLayers(nn.Module):
@@ -48,6 +49,7 @@ def fuse_layers(model: Any, library: Library, undo: ExitStack, cache: KVCache) -
     try:
         if not isinstance(layers, nn.ModuleList):
             raise ValueError("the model has no list of layers")
+        add_shares = _add_shares(layers)
         calls, step = trace_layers(model, layers, cache)
         described = []
         for layer, call in zip(layers, calls, strict=True):
@@ -59,9 +61,17 @@ def fuse_layers(model: Any, library: Library, undo: ExitStack, cache: KVCache) -
         logger.info("The decoder layers stay unfused: %s.", reason)
         return False
     undo.callback(setattr, owner, "layers", layers)
-    owner.layers = nn.ModuleList([FusedLayers(layers, NativeDecoder(described))])
+    owner.layers = nn.ModuleList([FusedLayers(layers, NativeDecoder(described, add_shares))])
     undo.enter_context(model.register_forward_pre_hook(_pass_wanted_rows, with_kwargs=True))
     return True
+
+
+def _add_shares(layers: nn.ModuleList) -> AddShares | None:
+    """In a model that is split among ranks, the modules that end each half of a layer have this."""
+    ends = (it for name, it in layers.named_modules() if name.endswith(_ENDS))
+    if len(ways := {getattr(module, "add_shares", None) for module in ends}) > 1:
+        raise ValueError("only some of their parts are split among ranks")
+    return next(iter(ways), None)
 
 
 def _pass_wanted_rows(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -32,10 +32,10 @@ struct FeedForward {
 
 struct Layer {
     Norm mixer_norm, feed_norm;
-    const AttentionMixer* attention;  // one of these two
+    const AttentionMixer* attention;  // one of these two, or neither in a layer's second half
     const DeltaMixer* delta;
     Matrix output;  // of the mixer
-    const FeedForward* feed;
+    const FeedForward* feed;  // none in a first half
 };
 
 struct Activations {
@@ -169,6 +169,10 @@ inline void run_layer(Team& team, const Layer& layer, const Activations& step, c
         std::memmove(array + to * width, array + from * width, width * sizeof(float));
     };
 
+    if (!layer.attention && !layer.delta) {
+        normalise(layer.feed_norm);
+        return feed_forward(team, *layer.feed, normed, rows, step.hidden);
+    }
     normalise(layer.mixer_norm);
     if (layer.attention) mix(team, *layer.attention, step, wanted, normed, mixed);
     else mix(team, *layer.delta, *step.states, normed, mixed);
@@ -182,6 +186,7 @@ inline void run_layer(Team& team, const Layer& layer, const Activations& step, c
         });
     }
     linear(team, mixed, rows, {{layer.output, step.hidden, true}});
+    if (!layer.feed) return;
     normalise(layer.feed_norm);
     feed_forward(team, *layer.feed, normed, rows, step.hidden);
     if (wanted)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: several processes, the ranks, each compute a share of every layer."""

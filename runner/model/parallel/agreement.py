@@ -1,0 +1,91 @@
+"""What the ranks must agree on while they load, and the probe that they pass together."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from runner.engine.cache.layout import CacheLayout
+from runner.errors import ModelLoadError
+from runner.model.backends import PagedBackend, backend_fault
+from runner.model.interface import Executor
+from runner.model.loading import Peers, Probed
+from runner.model.memory.budgets import gpus_of
+from runner.model.memory.plan import LoadPlan
+from runner.model.paged.executor import PagedExecutor
+from runner.model.parallel.collectives import Collective, Collectives
+from runner.model.parallel.link import Link
+from runner.model.parallel.lockstep import Lockstep, collectives_of
+from runner.model.parallel.shares import Share
+from runner.model.probe import Probe
+from runner.model.swaps.packer import Packer
+from runner.options import LoadOptions
+
+_LOAD_SECONDS = 3600.0  # that one rank may lag, as it does if it must download the model
+_LOADING_SILENCE = 120.0  # seconds; reading a tokenizer or a library holds the GIL
+_CHECK_SECONDS = 180.0  # that one may lag in the probe, or in recording graphs
+_SPARE_SECONDS = 5.0  # past the step timeout, so that the engine's watchdog speaks first
+LONGEST_SILENCE = 10.0
+
+
+class Agreement(Peers):
+    """Each rank chooses its kernels alone, by its own device's timings. Then they check the whole."""
+
+    def __init__(self, link: Link, share: Share, load_plan: LoadPlan, options: LoadOptions) -> None:
+        self._link, self._share, self._plan = link, share, load_plan
+        self._timeout = options.step_timeout_seconds + _SPARE_SECONDS
+        self._course: list[Collective] = []
+        link.timeout = _LOAD_SECONDS
+        if not link.rank:
+            link.longest_silence = _LOADING_SILENCE
+        gpus = gpus_of(load_plan.budgets)
+        self._require_same(
+            {
+                "model's files": sorted(file.sample() for file in share.checkpoint.files),
+                "kind of device": bool(gpus),
+                "DTYPE or QUANTIZATION": str(load_plan.precision),
+                "MAX_MODEL_LEN": load_plan.context,
+                "BLOCK_SIZE": options.block_size,
+                "MAX_NUM_SEQS": options.max_num_seqs,
+                "MAX_NUM_BATCHED_TOKENS": options.max_num_batched_tokens,
+            }
+        )
+        self.collectives = Collectives(link, torch.device(f"cuda:{gpus[0]}" if gpus else "cpu"))
+
+    def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
+        self.collectives.attach(model, self._share.styles)
+        self._link.poll()
+        self.collectives.are_joined = True
+        self._probe = make_probe()
+        self.collectives.are_joined = False
+        if self.collectives.uncalled:
+            raise ModelLoadError(f"the model does not call {min(self.collectives.uncalled)} as a module")
+
+    def settle(self, probed: Probed, layout: CacheLayout, graphs: bool) -> tuple[Probed, CacheLayout, bool]:
+        if not isinstance(backend := probed.backend, PagedBackend):
+            raise ModelLoadError("a share of it does not run on the paged cache")
+        small = backend.executor(probed.model, backend.probe_layout(self._probe), probed.threads)
+        self._course = collectives_of(small, self.collectives)
+        self._require_same({"kernels": str(self._course), "groups of layers": str(layout.windows)})
+        self._link.timeout, self.collectives.are_joined = max(self._timeout, _CHECK_SECONDS), True
+        with Packer(self._plan.precision.arithmetic, native=self._plan.native_cpu).exact():
+            fault = backend_fault(probed.model, backend, self._probe, probed.threads)
+        if fault:
+            raise ModelLoadError(f"together they fail the probe: {fault}")
+        polled = zip(*self._link.poll([layout.blocks, layout.state_slots, graphs]), strict=True)
+        blocks, slots, graphs = map(min, polled)
+        return replace(probed, probe=self._probe), replace(layout, blocks=blocks, state_slots=slots), graphs
+
+    def join(self, executor: Executor) -> Executor:
+        assert isinstance(executor, PagedExecutor)
+        self._require_same({"CUDA graphs": type(executor).__name__})
+        self._link.timeout = self._timeout
+        if not self._link.rank:
+            self._link.longest_silence = LONGEST_SILENCE
+        return Lockstep(executor, self.collectives, self._course)
+
+    def _require_same(self, facts: dict[str, object]) -> None:
+        first, *others = self._link.poll(facts)
+        if differing := [name for name in facts if any(each[name] != first[name] for each in others)]:
+            raise ModelLoadError(f"the ranks differ in their {' and '.join(differing)}")

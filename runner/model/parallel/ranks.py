@@ -1,0 +1,126 @@
+"""Loads a model on several ranks: rank 0 gets a `ServedModel`, and the others follow it."""
+
+import gc
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.errors import EngineError, ModelLoadError, RunnerError
+from runner.model.draft import plan_draft
+from runner.model.files.checkpoint import summary
+from runner.model.files.contents import open_checkpoint
+from runner.model.files.pretrained import quiet_libraries
+from runner.model.interface import ServedModel
+from runner.model.loading import load_planned, with_draft
+from runner.model.memory.resources import size_text
+from runner.model.parallel.agreement import Agreement
+from runner.model.parallel.executor import ParallelExecutor, follow
+from runner.model.parallel.launch import Seat, child_ranks, torchrun_link, torchrun_seat
+from runner.model.parallel.link import Link
+from runner.model.parallel.placement import plan_share, rank_options
+from runner.model.parallel.shares import take_share
+from runner.options import LoadOptions
+
+logger = logging.getLogger(__name__)
+
+
+def load_on_ranks(model: str | Path, options: LoadOptions) -> ServedModel | None:
+    """None, with the reason in the log, if the model must be loaded without them."""
+    size = options.tensor_parallel_size
+    if (seat := torchrun_seat()) and seat.rank:
+        raise ModelLoadError(f"only rank 0 opens a pipeline; call runner.run_rank on rank {seat.rank}")
+    try:
+        with ExitStack() as stack:
+            link = stack.enter_context(closing(torchrun_link(seat))) if seat else None
+            return _lead(model, options, seat or Seat(0, size, 0, size), link, stack)
+    except Exception as error:
+        logger.debug("The ranks did not start", exc_info=True)
+        logger.warning("Serving without TENSOR_PARALLEL_SIZE=%d: %s", size, _reason(error))
+    _free_memory()
+    return None
+
+
+def run_rank(model: str | Path, **options: Any) -> None:
+    """Under torchrun, on every rank but 0: compute a share of rank 0's pipeline, until it closes.
+
+    `options` are those of `LLMPipeline`. It also returns if rank 0 goes on without the others.
+    Raises EngineError if a rank is lost.
+    """
+    settings = LoadOptions(**options)
+    if not (seat := torchrun_seat()) or not seat.rank:
+        raise ModelLoadError("run_rank is for the processes that torchrun starts beside rank 0")
+    link = torchrun_link(seat)
+    link.longest_silence = settings.step_timeout_seconds + 60  # Rank 0's machine may vanish without a word.
+    try:
+        serve_share(model, settings, seat, link)
+    except ModelLoadError as error:
+        logger.warning("Rank %d is not used: %s", seat.rank, error)
+    finally:
+        _free_memory()
+
+
+def serve_share(model: str | Path, options: LoadOptions, seat: Seat, link: Link) -> None:
+    """Raises ModelLoadError if the ranks do not start, and EngineError if one is lost later."""
+    with closing(link):
+        try:
+            with quiet_libraries():
+                own = rank_options(options, seat)
+                share = take_share(open_checkpoint(model, own), seat.rank, seat.size)
+                load_plan = plan_share(share, own, seat.size)
+                agreement = Agreement(link, share, load_plan, own)
+                served = load_planned(model, share.checkpoint, load_plan, own, agreement)
+            link.poll(_holdings(served))
+        except Exception as error:
+            link.give_up(_reason(error))
+            raise ModelLoadError(_reason(error)) from error
+        with closing(served.executor):
+            try:
+                follow(served.executor, agreement.collectives)
+            except Exception as error:
+                link.give_up(_reason(error))
+                raise EngineError(_reason(error)) from error
+
+
+def _lead(
+    model: str | Path, options: LoadOptions, seat: Seat, link: Link | None, stack: ExitStack
+) -> ServedModel:
+    """Without a `link` it starts the other ranks, once it knows that they will be of use."""
+    if seat.size != options.tensor_parallel_size:
+        raise ModelLoadError(f"torchrun has started {seat.size} processes")
+    own = rank_options(options, seat)
+    share = take_share(open_checkpoint(model, own), 0, seat.size)
+    draft = plan_draft(share.checkpoint, replace(own, threads=options.threads))  # which runs alone
+    load_plan = plan_share(share, own, seat.size, draft.memory if draft else None)
+    link = link or stack.enter_context(child_ranks(model, options))
+    agreement = Agreement(link, share, load_plan, own)
+    logger.info("Loading the share of rank 0, of %d", seat.size)
+    served = load_planned(model, share.checkpoint, load_plan, own, agreement)
+    devices, weights, caches = zip(*link.poll(_holdings(served)), strict=True)
+    served = with_draft(served, draft) if draft else served
+    places = {
+        f"{device} (rank {rank})": f"a share of {size_text(size)}"
+        for rank, (device, size) in enumerate(zip(devices, weights, strict=True))
+    }
+    logger.info("Ranks: %s", "; ".join(f"{place}: {part}" for place, part in places.items()))
+    info = replace(served.info, device_map=places, weight_bytes=sum(weights), cache_bytes=sum(caches))
+    stop = stack.pop_all().close
+    executor = ParallelExecutor(served.executor, agreement.collectives, stop, splits_cache=share.splits_cache)
+    return replace(served, executor=executor, info=info, lost=link.ended)
+
+
+def _holdings(served: ServedModel) -> tuple[str, int, int]:
+    return next(iter(served.info.device_map)), served.info.weight_bytes, served.info.cache_bytes
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, RunnerError) else f"{type(error).__name__}: {summary(error)}"
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
