@@ -1,9 +1,10 @@
 """The ranks' connection, over Gloo: messages, tensors on the CPU, and a pulse that shows who is alive."""
 
 import json
+import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -38,12 +39,8 @@ class Link:
         self.ended: Future[str | None] = Future()  # why it was lost; None once it is closed
         self.timeout = FOR_EVER  # of a wait for another rank
         self.longest_silence = FOR_EVER  # before a rank counts as lost
-        gloo, settings = dist.ProcessGroupGloo, timedelta(seconds=START_SECONDS)
-        if address:
-            options = gloo._Options()
-            options._timeout, options._devices = settings, [gloo.create_device(hostname=address)]
-            settings = options
-        self._group = gloo(dist.PrefixStore("gloo", store), rank, size, settings)
+        with ThreadPoolExecutor(1) as thread:
+            self._group = thread.submit(_gloo_group, store, rank, size, address).result()
         self._silences = dict.fromkeys([0] if rank else self.peers, 0.0)
         self._ending = threading.Event()
         self._threads = [
@@ -142,3 +139,19 @@ class Link:
                 self._silences[peer] += _BEAT_SECONDS
                 if self._silences[peer] > self.longest_silence:
                     self._end(f"rank {peer} does not answer")
+
+
+def _gloo_group(store: Any, rank: int, size: int, address: str | None) -> Any:
+    """On a thread of its own, whose scheduling Gloo's threads inherit.
+
+    Gloo's reader spins while a sender holds their socket's lock. If it took that sender's core when it woke,
+    each transfer would last a whole time slice.
+    """
+    with suppress(AttributeError, OSError):  # Linux only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gloo, settings = dist.ProcessGroupGloo, timedelta(seconds=START_SECONDS)
+    if address:
+        options = gloo._Options()
+        options._timeout, options._devices = settings, [gloo.create_device(hostname=address)]
+        settings = options
+    return gloo(dist.PrefixStore("gloo", store), rank, size, settings)

@@ -62,7 +62,7 @@ class Lockstep:
 
     def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         link, began = self._collectives.link, self._collectives.count
-        if isinstance(self.meter, GraphMeter) and self.meter.replays(plan.spans):
+        if isinstance(self.meter, GraphMeter) and self.meter.replayed_tokens(plan.spans):
             try:  # A replay allocates next to nothing, so it is not worth a poll.
                 return self._executor.forward(plan, drawn)
             except Exception as error:

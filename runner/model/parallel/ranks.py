@@ -69,6 +69,8 @@ def serve_share(model: str | Path, options: LoadOptions, seat: Seat, link: Link)
         try:
             with quiet_libraries():
                 own = rank_options(options, seat)
+                if own.device_map:  # or pinned memory would take a context on the first card
+                    torch.cuda.set_device(own.device_map[""])
                 share = take_share(open_checkpoint(model, own), seat.rank, seat.size)
                 load_plan = plan_share(share, own, seat.size)
                 agreement = Agreement(link, share, load_plan, own)

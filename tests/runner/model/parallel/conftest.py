@@ -1,4 +1,4 @@
-"""One process plays rank 1 for a whole module, since starting a rank takes several seconds."""
+"""One process plays rank 1 for all these tests, since starting a rank takes several seconds."""
 
 import json
 import socket
@@ -25,7 +25,7 @@ for line in sys.stdin:
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def two_ranks():
     """`with two_ranks(model, **options) as llm`, as under torchrun.
 
