@@ -85,8 +85,8 @@ def check(model: str, stack: ExitStack) -> Iterator[Check]:
     server = stack.enter_context(started([*torchrun(0, model), "--port", "{port}"], "/ready", _SETTINGS))
 
     (rank,) = psutil.Process(other.pid).children()
-    peers = sorted({each.raddr.ip.removeprefix("::ffff:") for each in rank.net_connections() if each.raddr})
-    yield Check("Rank 1 talks to", ", ".join(peers), _ADDRESSES[0], peers == [_ADDRESSES[0]])
+    count = len({Path(f"/proc/{pid}/ns/net").readlink() for pid in (rank.pid, server.pid)})
+    yield Check("Network namespaces", str(count), "2", count == 2)
     is_split = "(rank 1)" in server.log.read_text()
     yield Check("The model", "split" if is_split else "whole", "split", is_split)
     is_same = completion(server) == expected

@@ -3,21 +3,20 @@
 import argparse
 import os
 import sys
+from contextlib import ExitStack
 from functools import partial
 
 import psutil
 
-from dev.results import Check, conclude, say
+from dev.results import Check, conclude, print_table, say
 from dev.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
 from runner import LLMPipeline
 
 _GIB = 2**30
 
 
-def pin(process: psutil.Process, core: int) -> None:
-    """Threads that start later take their parent's core."""
-    for thread in process.threads():
-        os.sched_setaffinity(thread.id, {core})
+def thread_ids(process: psutil.Process) -> set[int]:
+    return {thread.id for thread in process.threads()}
 
 
 def main() -> int:
@@ -31,23 +30,27 @@ def main() -> int:
 
     own, cores = psutil.Process(), sorted(os.sched_getaffinity(0))
     empty = own.memory_info().rss  # with torch imported
-    with load(tensor_parallel_size=2) as two:
+    with ExitStack() as stack:
+        two = stack.enter_context(load(tensor_parallel_size=2))
         if len(two.info.device_map) < 2:
             sys.exit("The model was not split.")
         ranks = [own, *own.children()]
         grown = [rank.memory_info().rss - empty for rank in ranks]
-        with load() as one:
-            for rank, core in zip(ranks, cores, strict=False):
-                pin(rank, core)
-            prompt, params = one.tokenize("The three largest rivers of Europe are"), fixed_length(args.tokens)
-            agree = one.generate(prompt, params).token_ids == two.generate(prompt, params).token_ids
-            writing = in_turn(args.rounds, *(partial(throughput, it, [prompt], params) for it in (one, two)))
-            reading = [seconds(partial(it.generate, fresh_prompt(128), fixed_length(1))) for it in (one, two)]
-            whole = one.info.weight_bytes
+        one, threads = stack.enter_context(load()), list(map(thread_ids, ranks))
+        both = stack.enter_context(load(threads=2))  # what two cores' memory bandwidth allows
+        for ids, core in zip(threads, cores, strict=False):
+            for thread in ids:
+                os.sched_setaffinity(thread, {core})
+        kinds = {"One rank": one, "Two ranks": two, "One rank with two threads": both}
+        prompt, params = one.tokenize("The three largest rivers of Europe are"), fixed_length(args.tokens)
+        agree = one.generate(prompt, params).token_ids == two.generate(prompt, params).token_ids
+        writing = in_turn(args.rounds, *(partial(throughput, it, [prompt], params) for it in kinds.values()))
+        reading = [seconds(partial(it.generate, fresh_prompt(128), fixed_length(1))) for it in kinds.values()]
+        whole = one.info.weight_bytes
 
-    say(f"Tokens a second: {writing[0]:.2f} on one rank, {writing[1]:.2f} on two; the same ones: {agree}")
-    say(f"A prompt of 128 tokens: {reading[0]:.2f} s on one rank, {reading[1]:.2f} s on two")
-    say(f"Weights: {whole / _GIB:.2f} GiB whole; {two.info.device_map}")
+    rows = ((name, f"{a:.2f}", f"{b:.2f}") for name, a, b in zip(kinds, writing, reading, strict=True))
+    print_table(("", "Tokens a second", "Seconds for a prompt of 128"), rows)
+    say(f"\nWeights: {whole / _GIB:.2f} GiB. Two ranks write what one does: {agree}")
     gain = writing[1] / writing[0]
     checks = [Check("One stream", f"{gain:.2f} times", "1.4 times", gain >= 1.4)]
     for number, size in enumerate(grown):

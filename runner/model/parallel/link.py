@@ -39,8 +39,8 @@ class Link:
         self.ended: Future[str | None] = Future()  # why it was lost; None once it is closed
         self.timeout = FOR_EVER  # of a wait for another rank
         self.longest_silence = FOR_EVER  # before a rank counts as lost
-        with ThreadPoolExecutor(1) as thread:
-            self._group = thread.submit(_gloo_group, store, rank, size, address).result()
+        with ThreadPoolExecutor(1) as pool:
+            self._group = pool.submit(_gloo_group, store, rank, size, address).result()
         self._silences = dict.fromkeys([0] if rank else self.peers, 0.0)
         self._ending = threading.Event()
         self._threads = [

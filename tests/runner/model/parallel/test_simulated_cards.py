@@ -1,0 +1,42 @@
+"""Two ranks on simulated cards, with a stand-in for NCCL."""
+
+import pytest
+
+from dev.card import Card
+from dev.ranks.nccl import simulated_nccl
+from runner import LLMPipeline
+from runner.model.paged.graphs import GRAPHS
+from tests.oracle import TINY_TOKENS, Oracle, greedy, tiny_prompt
+from tests.tiny import save_tiny_model
+
+SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
+ON_CARDS = """
+from dev.card import Card, simulated
+from dev.ranks.nccl import simulated_nccl
+undo.enter_context(simulated_nccl(undo.enter_context(simulated(Card(), Card()))))
+undo.enter_context(patch("runner.model.paged.graphs.BUCKETS", (2, 8)))  # as the `cards` fixture does
+undo.enter_context(patch("runner.kernels.timing.seconds", lambda *_: 1.0))
+undo.enter_context(patch("runner.model.loading.replay_seconds", lambda *_: 1.0))
+"""
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_graphs_hold_the_collectives_and_match_generate(two_ranks, cards, tmp_path, caplog, family):
+    model, prompts = save_tiny_model(tmp_path, family), [tiny_prompt(length) for length in (3, 40)]
+    oracle = Oracle(model)
+    expected = [oracle.generate(prompt, 10, TINY_TOKENS) for prompt in prompts]
+    machine = cards(Card(), Card())
+    with simulated_nccl(machine), two_ranks(model, ON_CARDS, **SMALL, max_memory=None) as llm:
+        assert list(llm.info.device_map) == ["cuda:0 (rank 0)", "cuda:1 (rank 1)"], caplog.text
+        assert {GRAPHS, "merged projections", "fused residual"} <= set(llm.info.kernels)
+        before = machine.cards[0].replays
+        assert [reply.token_ids for reply in llm.generate_batch(prompts, greedy(10))] == expected
+        assert machine.cards[0].replays > before
+        assert not machine.cards[1].peak, "rank 0 keeps off the other's card"
+
+
+def test_with_too_few_cards_the_model_is_served_whole(cards, tiny_model, caplog):
+    cards(Card())
+    with LLMPipeline(tiny_model, **SMALL, tensor_parallel_size=2) as llm:
+        assert list(llm.info.device_map) == ["cuda:0"]
+    assert "2 ranks need a GPU each, and 1 can be used" in caplog.text
