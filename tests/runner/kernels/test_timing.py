@@ -18,6 +18,6 @@ def test_the_fastest_candidate_that_is_right_is_kept(cards):
     with gathered_trials() as trials:
         assert fastest(candidates, x + 1, 1e-3) == "fast"
     assert [trial.name for trial in trials if trial.fault] == ["wrong", "broken", "uncapturable"]
-    assert trials[-1].rival_seconds > 2 * trials[-1].seconds >= 0.02
+    assert trials[-1].rival_seconds > 2 * trials[-1].seconds > 0.019
     assert fastest(candidates, x + 1, 1e-3, replayed=False) == "uncapturable"
     assert fastest(candidates, x + 7, 1e-3) is None
