@@ -14,6 +14,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from app.charsets import decode_text
 from app.http.errors import HUNG_UP, ApiError
@@ -39,6 +40,7 @@ class Body:
     data: bytes
     content_type: str
     settings: Settings
+    receive: Receive
 
     @property
     def is_form(self) -> bool:
@@ -67,8 +69,16 @@ class Body:
 
         if len(self.data) <= _PARSED_INLINE:
             return parse()
-        parsed = asyncio.get_running_loop().run_in_executor(_PARSER_THREAD, parse)
-        _PARSER_THREAD.submit(time.sleep, len(self.data) * _REST_SECONDS_A_BYTE)
+        parsing = _PARSER_THREAD.submit(parse)
+        rest = _PARSER_THREAD.submit(time.sleep, len(self.data) * _REST_SECONDS_A_BYTE)
+        parsed, left = asyncio.wrap_future(parsing), asyncio.create_task(hang_up(self.receive))
+        try:
+            await asyncio.wait((parsed, left), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            left.cancel()
+        if parsing.cancel():  # Its client left before its turn.
+            rest.cancel()
+            raise ApiError(HUNG_UP, "the client hung up")
         return await parsed
 
     @property
@@ -149,7 +159,13 @@ async def read_body(request: Request, settings: Settings, limit_name: str = "max
         raise ApiError(408, message, headers={"Connection": "close"}) from None
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "the client hung up") from None
-    return Body(bytes(data), request.headers.get("content-type", ""), settings)
+    return Body(bytes(data), request.headers.get("content-type", ""), settings, request.receive)
+
+
+async def hang_up(receive: Receive) -> None:
+    """Return once the client has left. Its body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _unquote(value: bytes) -> bytes:

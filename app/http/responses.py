@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 import runner
 from app.http import sse
+from app.http.body import hang_up
 from app.http.errors import ApiError, as_api_error
 from app.http.middleware import RequestRecord
 from app.http.pacing import apart, is_large, logprob_count, paced
@@ -63,15 +64,15 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: RequestRecord = scope["state"]["record"]
         reply = asyncio.create_task(self._reply(scope, receive, send, record))
-        hang_up = asyncio.create_task(_hang_up(receive))
+        left = asyncio.create_task(hang_up(receive))
         patience = self._worker.settings.send_timeout_seconds
         try:
-            while not (reply.done() or hang_up.done() or self._is_stalled(patience)):
-                await asyncio.wait((reply, hang_up), timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            while not (reply.done() or left.done() or self._is_stalled(patience)):
+                await asyncio.wait((reply, left), timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
-                record.ending = record.ending or ("cancelled" if hang_up.done() else "stalled")
+                record.ending = record.ending or ("cancelled" if left.done() else "stalled")
         finally:
-            hang_up.cancel()
+            left.cancel()
             if reply.cancel():
                 await asyncio.wait((reply,))
         if not reply.cancelled():
@@ -139,8 +140,3 @@ class GenerationResponse(Response):
             ending = wire.failure(as_api_error(error), sorted(generation.unfinished) or [0], generation.usage)
         generation.close()  # before the client can see the end, so that its next request finds a place
         await self._write(send, ending, more=False)
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -56,18 +56,14 @@ class Generation:
         self._permit = permit
         self._record = record
         self._streams: list[runner.Stream] = []
+        self._usages: list[Usage] = []
         self._logprobs = 0
         self._closed = threading.Event()
         self._last_token_at: dict[int, float] = {}
 
     @property
     def usage(self) -> Usage:
-        parts = [stream.usage for stream in self._streams]
-        return Usage(
-            prompt_tokens=sum(part.prompt_tokens for part in parts),
-            completion_tokens=sum(part.completion_tokens for part in parts),
-            cached_tokens=sum(part.cached_tokens for part in parts),
-        )
+        return _total([stream.usage for stream in self._streams])
 
     async def start(self) -> None:
         """Check every prompt, then submit them all. Whatever this raises comes before any reply."""
@@ -146,11 +142,17 @@ class Generation:
         async for first in stream:
             chunks = [first, *stream.read_arrived()]
             if len(self._streams) > 1:
-                usage = self.usage
+                usage = self._running_usage(number)
                 chunks = [dataclasses.replace(c, index=first_index + c.index, usage=usage) for c in chunks]
             self._measure(chunks)
             self.unfinished.difference_update([chunk.index for chunk in chunks if chunk.finish_reason])
             await deliver(chunks)
+
+    def _running_usage(self, number: int) -> Usage:
+        """With that stream's latest. Asking every stream for each one's chunks would hold up the loop."""
+        self._usages = self._usages or [stream.usage for stream in self._streams]
+        self._usages[number] = self._streams[number].usage
+        return _total(self._usages)
 
     def _measure(self, chunks: list[Chunk]) -> None:
         """Tokens that come together share the time since their choice's last ones."""
@@ -165,6 +167,14 @@ class Generation:
                 for _ in range(count):
                     metrics.token_gap_seconds.observe((now - self._last_token_at[index]) / count)
             self._last_token_at[index] = now
+
+
+def _total(parts: list[Usage]) -> Usage:
+    return Usage(
+        prompt_tokens=sum(part.prompt_tokens for part in parts),
+        completion_tokens=sum(part.completion_tokens for part in parts),
+        cached_tokens=sum(part.cached_tokens for part in parts),
+    )
 
 
 @asynccontextmanager

@@ -131,6 +131,7 @@ class Worker:
         def load() -> None:
             llm = _load_model(self.settings)
             gc.freeze()  # or each full collection would pause every stream to walk torch's objects
+            gc.set_threshold(20_000)  # A crowd's step makes thousands of objects, and none of them lasts.
             with contextlib.suppress(RuntimeError):  # the loop has closed: the server stopped first
                 loop.call_soon_threadsafe(finish, llm)
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl
 
@@ -7,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from app.http import body as bodies
 from app.http.body import URL_ENCODED, Body
 from app.http.errors import ApiError
 from app.http.json_text import parse_json
 from app.routes.livepeer.schemas import LLMForm
 from app.settings import Settings
-from tests.app.server import CHAT, HELLO, connect, serving
+from tests.app.server import CHAT, HELLO, connect, metric, post_unread, serving
 from tests.e2e.worker import wait_until
 
 TEXT = json.dumps({"prompt": "café"}, ensure_ascii=False, indent=2)
@@ -141,7 +143,7 @@ def test_an_agents_longest_conversation_is_within_the_limit_on_values():
 @given(st.lists(st.sampled_from(["%", "%41", "%c3%A9", "%5c", "%2B", "+", "\\", "x", "n", "=", "é", "\n"])))
 def test_form_is_decoded_as_the_standard_library_does(pieces):
     form = f"prompt=a{''.join(pieces)}z"
-    body = Body(form.encode(), URL_ENCODED, Settings.model_construct())
+    body = Body(form.encode(), URL_ENCODED, Settings.model_construct(), asyncio.Event().wait)
     assert asyncio.run(body.as_form(LLMForm)).prompt == parse_qsl(form)[0][1]
 
 
@@ -192,3 +194,18 @@ def test_request_that_never_ends_is_dropped(long_model):
         assert b"RECEIVE_TIMEOUT_SECONDS" in reply
     assert silent == b""
     assert huge.startswith(b"HTTP/1.1 400")
+
+
+def test_a_large_body_is_not_parsed_if_its_client_leaves_before_its_turn(server, monkeypatch):
+    def cancelled():
+        return metric(server, f'llm_runner_requests_total{{outcome="cancelled",route="{CHAT}"}}')
+
+    parsed, released, before = [], threading.Event(), cancelled()
+    monkeypatch.setattr(bodies, "parse_json", lambda *args, **_: parsed.append(args))
+    bodies._PARSER_THREAD.submit(released.wait, 60)
+    with post_unread(server, CHAT, {"messages": HELLO, "unused": "a" * 100_000}):
+        wait_until(lambda: bodies._PARSER_THREAD._work_queue.qsize() >= 2, "the body to queue")
+    wait_until(lambda: cancelled() > before, "the hang-up")
+    released.set()
+    bodies._PARSER_THREAD.submit(int).result()
+    assert not parsed
