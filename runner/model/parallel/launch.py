@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -105,7 +105,7 @@ def _child(rank: int, task: object) -> Iterator[subprocess.Popen[bytes]]:
             with started.result() as child:
                 assert child.stdin
                 assert child.stdout
-                with child.stdin:
+                with suppress(BrokenPipeError), child.stdin:  # If it has died, its status is reported.
                     pickle.dump(task, child.stdin)
                 for line in child.stdout:
                     logger.warning("Rank %d: %s", rank, line.decode(errors="replace").rstrip())

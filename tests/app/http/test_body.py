@@ -198,7 +198,7 @@ def test_request_that_never_ends_is_dropped(long_model):
 
 def test_a_large_body_is_not_parsed_if_its_client_leaves_before_its_turn(server, monkeypatch):
     def cancelled():
-        return metric(server, f'llm_runner_requests_total{{outcome="cancelled",route="{CHAT}"}}')
+        return metric(server, f'requests_total{{outcome="cancelled",route="{CHAT}"}}')
 
     parsed, released, before = [], threading.Event(), cancelled()
     monkeypatch.setattr(bodies, "parse_json", lambda *args, **_: parsed.append(args))
