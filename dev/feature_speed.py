@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import mean, quantiles
 
 import psutil
 
@@ -143,12 +143,12 @@ def gaps(llm: LLMPipeline, rounds: int) -> Rows:
     before, during = ([1000 * (b - a) for a, b in pairwise(times)] for times in (quiet, busy))
     p99 = quantiles(during, n=100)[-1]
     yield (
-        "4 streams' p99 gap while 4,000 tokens arrive, against their median before",
+        "4 streams' p99 gap while 4,000 tokens arrive, against their mean before",
         p99,
-        median(before),
+        mean(before),  # Tokens come in bursts, so the median gap is nothing.
         "ms",
     )
-    yield "the same, against their median meanwhile", p99, median(during), "ms"
+    yield "the same, against their mean meanwhile", p99, mean(during), "ms"
 
 
 FEATURES = {measure.__name__: measure for measure in (choices, sampling, contexts, restoring, guessing, gaps)}
