@@ -3,7 +3,6 @@
 import http.client
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from dev.ports import free_port
 
 REFERENCE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SECONDS_TO_START = 600
@@ -58,9 +59,7 @@ def started(
 ) -> Iterator[Server]:
     """Run `command`, with `{port}` filled in, until the block ends."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or ending the script would leave it running
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         start, log = time.monotonic(), Path(output.name)
         process = subprocess.Popen(

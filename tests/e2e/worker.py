@@ -1,7 +1,6 @@
 """A real `llm-runner serve` process on a free loopback port."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,15 +10,10 @@ from pathlib import Path
 import httpx
 
 from app.settings import Settings
+from dev.ports import free_port
 
 SERVE = (sys.executable, "-m", "app", "serve")
 ROOT = Path(__file__).parents[2]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, what, timeout=120):
@@ -63,7 +57,9 @@ class Worker:
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, _kind=None, error=None, _trace=None):
+        if error:
+            error.add_note(f"The worker (exit status {self.process.poll()}) logged:\n{self.log()[-3000:]}")
         self.http.close()
         self.process.kill()
         self.process.wait()

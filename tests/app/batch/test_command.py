@@ -11,8 +11,9 @@ from app.batch.results import open_results
 from app.batch.rows import Row
 from app.cli import cli
 from app.client.prompt_file import read_entries
+from dev.ports import free_port
 from tests.app.server import HELLO, LETTERS, metric
-from tests.e2e.worker import ROOT, free_port, wait_until
+from tests.e2e.worker import ROOT, wait_until
 
 QUICK = ["--max-tokens", "4", "--temperature", "0", "--request-parameter", "regex:[a-z]{4000}:string"]
 

@@ -9,7 +9,8 @@ from anyio.from_thread import start_blocking_portal
 
 from app.network.heartbeats import registered
 from app.settings import Settings
-from tests.e2e.worker import ROOT, free_port, wait_until
+from dev.ports import free_port
+from tests.e2e.worker import ROOT, wait_until
 from tests.programs import require
 from tests.stand_in_registry import SECRET, Registry
 

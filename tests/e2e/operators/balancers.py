@@ -7,7 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.e2e.worker import ROOT, free_port, wait_until
+from dev.ports import free_port
+from tests.e2e.worker import ROOT, wait_until
 from tests.programs import require
 
 

@@ -7,10 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from dev.ports import free_port
 from tests.e2e.operators.balancers import haproxy, nginx
 from tests.e2e.operators.orchestrator import REQUEST, read_error
 from tests.e2e.operators.streams import post
-from tests.e2e.worker import free_port, wait_until
+from tests.e2e.worker import wait_until
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """A real worker that registers itself with a stand-in orchestrator."""
 
+from dev.ports import free_port
 from tests.e2e.operators.streams import LONG_CONTEXT, OpenStream, chat, post
-from tests.e2e.worker import Worker, free_port, wait_until
+from tests.e2e.worker import Worker, wait_until
 from tests.stand_in_registry import SECRET, Registry
 
 PROXY_HEADERS = {"Livepeer-Session-Id": "session_1", "Livepeer-Session-Token": "session-secret"}

@@ -10,9 +10,10 @@ from playwright.sync_api import Error, expect, sync_playwright
 
 from app.bench.export import read_export
 from app.bench.outputs import Outputs
+from dev.ports import free_port
 from tests.app.bench.test_export import VERSION_1
 from tests.e2e.operators.streams import LONG_CONTEXT, OpenStream
-from tests.e2e.worker import Worker, free_port
+from tests.e2e.worker import Worker
 from tests.programs import require
 
 TOKEN = "сезам’s"
