@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import takewhile
@@ -56,7 +56,8 @@ class Generation:
         self._permit = permit
         self._record = record
         self._streams: list[runner.Stream] = []
-        self._usages: list[Usage] = []
+        self._usages: dict[int, Usage] = {}  # each stream's, as last added to `_usage_so_far`
+        self._usage_so_far = Usage()
         self._logprobs = 0
         self._closed = threading.Event()
         self._last_token_at: dict[int, float] = {}
@@ -150,9 +151,17 @@ class Generation:
 
     def _running_usage(self, number: int) -> Usage:
         """With that stream's latest. Asking every stream for each one's chunks would hold up the loop."""
-        self._usages = self._usages or [stream.usage for stream in self._streams]
-        self._usages[number] = self._streams[number].usage
-        return _total(self._usages)
+        if not self._usages:
+            self._usages = {number: stream.usage for number, stream in enumerate(self._streams)}
+            self._usage_so_far = _total(self._usages.values())
+        total, old, new = self._usage_so_far, self._usages[number], self._streams[number].usage
+        self._usages[number] = new
+        self._usage_so_far = dataclasses.replace(
+            total,
+            completion_tokens=total.completion_tokens + new.completion_tokens - old.completion_tokens,
+            cached_tokens=total.cached_tokens + new.cached_tokens - old.cached_tokens,
+        )
+        return self._usage_so_far
 
     def _measure(self, chunks: list[Chunk]) -> None:
         """Tokens that come together share the time since their choice's last ones."""
@@ -169,7 +178,7 @@ class Generation:
             self._last_token_at[index] = now
 
 
-def _total(parts: list[Usage]) -> Usage:
+def _total(parts: Collection[Usage]) -> Usage:
     return Usage(
         prompt_tokens=sum(part.prompt_tokens for part in parts),
         completion_tokens=sum(part.completion_tokens for part in parts),

@@ -41,7 +41,7 @@ class Reports:
 
 
 class Delivery:
-    """Sends a choice's first token and its last at once, and the others together every 50 to 250 ms."""
+    """Sends a choice's first token and its last at once, and the others together within 50 to 250 ms."""
 
     def __init__(self, job: "Job", reports: Reports, max_unread: int | None) -> None:
         self.scores = PromptScores(job.request.prompt_token_ids, job.request.params.prompt_logprobs)
@@ -59,6 +59,8 @@ class Delivery:
         self._lock = threading.RLock()  # the garbage collector may close a stream at any point
         self._started = self._closed = self._urgent = False
         self._asleep = True
+        self._due = 0.0  # when what has gathered must be sent
+        self._last_put, self._gap = time.monotonic(), 0.0
 
     @property
     def usage(self) -> Usage:
@@ -83,7 +85,10 @@ class Delivery:
             if unread > most:
                 self.fail(GenerationError(f"the reader fell more than {most} chunks behind"))
             self._urgent |= 2 * len(self._gathered) > most
-        self._urgent |= choice.retired or not choice.draws
+        now = time.monotonic()
+        self._last_put, self._gap = now, now - self._last_put
+        # Rather now than by a timer before the next token: a thread that wakes in mid-pass stalls a CPU's.
+        self._urgent |= choice.retired or not choice.draws or now + self._gap >= self._due
         if self._urgent or self._asleep or choice.state.lacks_mask:
             self.wake()
 
@@ -109,12 +114,12 @@ class Delivery:
         return self._chunk(choice, draw, 0).finish_reason is None
 
     def _run(self) -> None:
-        due, self._asleep = 0.0, False
+        self._asleep = False
         try:
             while not self._closed:
                 error = self._error  # read first: all that came before it has been gathered
-                if self._gathered and (self._urgent or error or time.monotonic() >= due):
-                    due = time.monotonic() + _gather_seconds()
+                if self._gathered and (self._urgent or error or time.monotonic() >= self._due):
+                    self._due = time.monotonic() + _gather_seconds()
                     _sending.add(self)
                     self._send()
                 if error:
@@ -124,15 +129,15 @@ class Delivery:
                 ]:
                     self._reports.masks.compute(lacking)
                     self._reports.masks_ready()
-                self._sleep(due)
+                self._sleep()
         except Exception as error:
             self._end(error if isinstance(error, GenerationError) else reported(error))
         finally:
             _sending.discard(self)
 
-    def _sleep(self, due: float) -> None:
-        """Until `due`. If nothing has gathered by then, until the next token."""
-        if (left := due - time.monotonic()) > 0:
+    def _sleep(self) -> None:
+        """Until tokens are due; or until the next one, if that will be sent at once."""
+        if (left := self._due - time.monotonic()) > (0 if self._gathered else 2 * self._gap):
             with suppress(Empty):
                 self._wakes.get(timeout=left)
             return

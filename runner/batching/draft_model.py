@@ -50,6 +50,9 @@ class DraftModel:
         self._acceptance = Acceptance(_MODEL_MEMORY)
         self._idle_steps = self._rest = 0
 
+    def may_propose(self, budget: Budget) -> bool:
+        return True  # `propose` weighs the cost, and must be asked in order to stop running
+
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
         streams = [each for each in offers if len(each.tokens) < self._longest]
         length = self._length(streams, budget) if 0 < len(streams) <= self._most_streams else DraftLength()

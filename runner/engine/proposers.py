@@ -21,6 +21,9 @@ class Proposer(Protocol):
     # Whether it works on a device at present. It then needs each step's tokens before it can propose.
     is_running: bool
 
+    def may_propose(self, budget: Budget) -> bool:
+        """False if this step is too full for it. It is then offered nothing."""
+
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
         """Draft tokens for any of a step's streams, each up to the number that it is offered."""
 
@@ -38,6 +41,9 @@ class PromptLookups:
 
     def __init__(self) -> None:
         self._lookups: dict[int, PromptLookup] = defaultdict(PromptLookup)
+
+    def may_propose(self, budget: Budget) -> bool:
+        return budget.drafts > 0
 
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
         drafts, rows = {}, budget.drafts

@@ -111,9 +111,14 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._short_of_blocks = not self._make_room()
-        streams = [sequence for sequence in self.running if sequence.pending == 1]
-        prompts = [sequence for sequence in self.running if sequence.pending > 1]
-        budget = self._pacer.budget(len(streams), sum(len(sequence.tokens) for sequence in streams))
+        streams, prompts, context = list[Sequence](), list[Sequence](), 0
+        for sequence in self.running:
+            if (pending := sequence.pending) == 1:
+                streams.append(sequence)
+                context += len(sequence.tokens)
+            elif pending:
+                prompts.append(sequence)
+        budget = self._pacer.budget(len(streams), context)
         self.ran_proposer = False
         if prompts or self.waiting:
             spans = [*(self._span(sequence, 1) for sequence in streams), *self._prefill(prompts, budget)]
@@ -141,8 +146,9 @@ class Scheduler:
         before, index = self.preemptions, 0
         while index < len(self.running):
             sequence = self.running[index]
-            self._follow_rope(sequence)
-            if not sequence.pending or self._reserve(sequence):
+            if self._rope_switch is not None:
+                self._follow_rope(sequence)
+            if self.tables.is_ready(sequence) or self._reserve(sequence):
                 index += 1
             else:
                 self.preemptions += 1
@@ -226,9 +232,11 @@ class Scheduler:
             self.tables.prefixes.mark_prompt(sequence)
 
     def _drafts(self, streams: list[Sequence], budget: Budget) -> Drafts:
-        offers = {sequence: most for sequence in streams if (most := self._most_drafts(sequence)) > 0}
         drafts: Drafts = {}
-        for proposer in self._proposers:
+        if not (proposers := [each for each in self._proposers if each.may_propose(budget)]):
+            return drafts
+        offers = {sequence: most for sequence in streams if (most := self._most_drafts(sequence)) > 0}
+        for proposer in proposers:
             for sequence, tokens in proposer.propose(offers, budget).items():
                 del offers[sequence]
                 if self.tables.reserve(sequence, len(sequence.tokens) + len(tokens), neighbours=len(streams)):

@@ -46,6 +46,26 @@ class Executor(Protocol):
         """Free the weights and the cache."""
 
 
+class ExecutorWrapper:
+    """The base of an `Executor` that changes only another's `forward`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.meter, self.private = executor.meter, executor.private
+        self._executor = executor
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        self._executor.copy_blocks(copies)
+
+    def read_cache(self, held: Held) -> dict[str, Tensor]:
+        return self._executor.read_cache(held)
+
+    def write_cache(self, held: Held, tensors: dict[str, Tensor]) -> bool:
+        return self._executor.write_cache(held, tensors)
+
+    def close(self) -> None:
+        self._executor.close()
+
+
 @dataclass(frozen=True)
 class ServedModel:
     """A model that has passed its probe and is ready for steps."""

@@ -5,7 +5,7 @@ its neighbours' logits, and the first chunks of a long prompt would be rotated a
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import Held
 from runner.engine.plan import Plan, Span
-from runner.model.interface import Executor
+from runner.model.interface import Executor, ExecutorWrapper
 from runner.model.passes import input_device
 
 
@@ -59,13 +58,12 @@ def _rope_settings(config: Any) -> list[tuple[str, dict[str, Any]]]:
     return [(settings.get("rope_type", ""), settings) for settings in nested or [parameters]]
 
 
-class RopeGroups:
+class RopeGroups(ExecutorWrapper):
     """An `Executor` that gives each group of sequences with the same frequencies a pass of its own."""
 
     def __init__(self, executor: Executor, model: Any, scaling: RopeScaling) -> None:
-        self._executor = executor
+        super().__init__(executor)
         self._scaling = scaling
-        self.meter, self.private = executor.meter, executor.private
         # A tensor, so that a captured CUDA graph sees it change.
         self._last = torch.zeros((1, 1), dtype=torch.int64, device=input_device(model))
         for module in model.modules():
@@ -86,18 +84,6 @@ class RopeGroups:
             rows = self._executor.forward(Plan(spans), drawn).split([span.outputs for span in spans])
             logits.update(zip((span.key for span in spans), rows, strict=True))
         return torch.cat([logits[span.key] for span in plan.spans])
-
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        self._executor.copy_blocks(copies)
-
-    def read_cache(self, held: Held) -> dict[str, Tensor]:
-        return self._executor.read_cache(held)
-
-    def write_cache(self, held: Held, tensors: dict[str, Tensor]) -> bool:
-        return self._executor.write_cache(held, tensors)
-
-    def close(self) -> None:
-        self._executor.close()
 
 
 def _rotate(

@@ -52,6 +52,8 @@ class QueuedDraws:
         edits: dict[int, list[Edit]] = {}
         masks: dict[int, Mask] = {}
         for row, state in enumerate(self._states):
+            if state.rules.is_plain:
+                continue
             try:
                 if row_edits := state.penalties.edits():
                     edits[row] = row_edits

@@ -67,6 +67,7 @@ class Penalties:
         counts_reply = params.presence_penalty or params.frequency_penalty
         self._seen = _Tally(window, prompt) if window and params.repetition_penalty != 1 else None
         self._written = _Tally(window, ()) if window and counts_reply else None
+        self.has_edits = bool(self._bias or self._seen or self._written)
 
     def copy(self) -> "Penalties":
         if not (self._seen or self._written):

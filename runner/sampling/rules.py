@@ -44,14 +44,18 @@ class TokenRules:
             self._last_tokens[tuple(word[:-1])].append(word[-1])
         banned = self._last_tokens.pop((), None)
         self._lengths = sorted(set(map(len, self._last_tokens)))
+        self.memory = max(self._lengths, default=0)  # the latest tokens that `allowed_after` needs
         self._allowed = None if params.allowed_token_ids is None else self.mask_of(params.allowed_token_ids)
         if banned:
             self._allowed = both(self._allowed, ~self.mask_of(banned))
-
-    @property
-    def memory(self) -> int:
-        """How many of the reply's latest tokens `allowed_after` needs."""
-        return self._lengths[-1] if self._lengths else 0
+        # Most requests are plain, and a crowd's step spends less time on each of those.
+        self.is_plain = not (
+            self.memory
+            or thinking
+            or self.penalties.has_edits
+            or self.ends is not None
+            or self._allowed is not None
+        )
 
     def allowed_after(self, recent: tuple[int, ...]) -> Mask | None:
         """What `allowed_token_ids` and `bad_words` leave; None for everything."""

@@ -23,6 +23,11 @@ class BlockTables:
         """Give a sequence that holds nothing the longest cached prefix whose logits it can spare."""
         self._take(sequence, self.prefixes.find(sequence, sequence.first_output))
 
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Whether it needs no `reserve` for the tokens that it has, as in most of a stream's steps."""
+        length = len(sequence.tokens)
+        return length == sequence.computed or (length <= sequence.writable and not self.layout.state_slots)
+
     def reserve(self, sequence: Sequence, length: int, *, neighbours: int = 0) -> bool:
         """Make room for its next step towards `length`, if that many neighbours can still grow by a block.
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import Held
 from runner.engine.plan import Plan, Span
 from runner.errors import EngineError
 from runner.model.files.checkpoint import summary
+from runner.model.interface import ExecutorWrapper
 from runner.model.paged.executor import PagedExecutor
 from runner.model.paged.graphs import GraphMeter
 from runner.model.parallel.collectives import Collective, Collectives
@@ -51,12 +51,12 @@ def collectives_of(executor: PagedExecutor, collectives: Collectives) -> list[Co
     return [each._replace(rows=each.rows // _TOKENS) for each in record]
 
 
-class Lockstep:
+class Lockstep(ExecutorWrapper):
     """The `Executor` of one rank's share. Every rank must make the same calls to `forward`."""
 
     def __init__(self, executor: PagedExecutor, collectives: Collectives, course: list[Collective]) -> None:
-        self.meter, self.private = executor.meter, executor.private
-        self._executor = executor
+        super().__init__(executor)
+        self._on_card = executor.device.type == "cuda"
         self._collectives = collectives
         self._course = course
 
@@ -73,23 +73,11 @@ class Lockstep:
 
         return together(link, partial(self._executor.forward, plan, drawn), attend_the_rest)
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        self._executor.copy_blocks(copies)
-
-    def read_cache(self, held: Held) -> dict[str, Tensor]:
-        return self._executor.read_cache(held)
-
-    def write_cache(self, held: Held, tensors: dict[str, Tensor]) -> bool:
-        return self._executor.write_cache(held, tensors)
-
-    def close(self) -> None:
-        self._executor.close()
-
     def _attend(self, left: list[Collective], spans: Sequence[Span], fault: str) -> None:
         """The others are waiting in these, or have queued them."""
         tokens, outputs = sum(span.width for span in spans), sum(span.outputs for span in spans)
         try:
-            if self._executor.device.type == "cuda":
+            if self._on_card:
                 torch.cuda.empty_cache()
             for each in left:
                 self._collectives.attend(each._replace(rows=each.rows * tokens or max(1, outputs)))

@@ -1,7 +1,7 @@
 """Sort a reply's text into answer, reasoning and tool calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from runner.replies import ToolCall
 from runner.text.markup import NAME
@@ -14,8 +14,7 @@ from runner.text.tools.formats import CallFormat
 _HELD_SPACES = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Parsed:
+class Parsed(NamedTuple):
     """What a piece of text added to each part of the reply."""
 
     text: str = ""
