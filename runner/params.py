@@ -32,7 +32,7 @@ class Chat:
 # Text and token ids are continued as they are; messages go through the chat template.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
 
-_CONSTRAINTS = ("json_schema", "grammar", "regex", "choice")
+CONSTRAINTS = ("json_schema", "grammar", "regex", "choice")
 _OPTIONAL = (
     "max_tokens",
     "seed",
@@ -121,7 +121,7 @@ class SamplingParams:
             raise InvalidRequestError(
                 "truncate_prompt_tokens must be -1, or 1 or more", "truncate_prompt_tokens"
             )
-        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise InvalidRequestError(f"{' and '.join(given)} cannot be combined; give one", given[1])
         self._copy_collections()

@@ -94,6 +94,7 @@ class Generation:
                 async with asyncio.TaskGroup() as group:
                     for number in range(len(self._streams)):
                         group.create_task(self._forward(number, deliver))
+                        await asyncio.sleep(0)  # Each starts a thread; all at once would hold up the loop.
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
         if self.unfinished:

@@ -13,7 +13,7 @@ from runner.params import Prompt, SamplingParams
 from runner.request import Recipe, Request, salt_bytes
 from runner.runtime.rules import token_rules
 from runner.sampling.compiler import GrammarCompiler
-from runner.sampling.grammar import grammar_source
+from runner.sampling.grammar import grammar_source, is_constrained
 from runner.text.prompt.encoder import EncodedPrompt, PromptEncoder
 
 
@@ -81,18 +81,18 @@ class Preparer:
     ) -> Recipe:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             self.check_token_ids(getattr(params, name) or (), name)
-        constraint, source = grammar_source(params), prompt.grammar
+        source = prompt.grammar
         if source is not None and prompt.grammar_is_optional:
             try:
                 self._grammars.compile(source, cancelled)
             except InvalidRequestError:
                 source = None
-        if source := source or constraint:
+        if source := source or grammar_source(params):
             self._grammars.compile(source, cancelled)  # `request` finds it compiled
         return Recipe(
             params=params,
             start=len(prompt.token_ids),
-            continues=prompt.continues or constraint is not None,  # to a grammar, a leading space is text
+            continues=prompt.continues or is_constrained(params),  # to a grammar, a leading space is text
             reply_format=prompt.reply_format,
             grammar_source=source,
         )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.errors import GenerationError, InvalidRequestError
-from runner.params import SamplingParams
+from runner.params import CONSTRAINTS, SamplingParams
 from runner.sampling.grammar_trial import LAYOUT
 
 if TYPE_CHECKING:
@@ -22,6 +22,11 @@ class GrammarSource:
     kind: str  # "json_schema", "gbnf", "regex", "choice", "lark" or "composite"
     text: str
     field: str  # the request's field, for errors
+
+
+def is_constrained(params: SamplingParams) -> bool:
+    """As `grammar_source` would say, without writing out a schema."""
+    return any(getattr(params, name) is not None for name in CONSTRAINTS)
 
 
 def grammar_source(params: SamplingParams) -> GrammarSource | None:

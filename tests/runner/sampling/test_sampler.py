@@ -92,6 +92,7 @@ def test_bad_logits_fail_their_row_alone(path, bad):
 @on_both_paths
 def test_an_exception_fails_its_row_alone(path):
     states = every_kind()
+    states[3] = new_state(VOCAB, min_tokens=1)
     states[3].allowed = lambda: 1 / 0
     draws, healthy = path(STEPS[0], states), path(STEPS[0], every_kind())
     assert isinstance(draws.pop(3), ZeroDivisionError)
