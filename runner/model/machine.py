@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from runner.errors import RunnerError
+from runner.errors import ModelLoadError, RunnerError
 from runner.model.backends import native_attention
-from runner.model.draft import plan_draft
+from runner.model.draft import DraftPlan, plan_draft
 from runner.model.files.checkpoint import summary
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.download import find_local, preview_model
@@ -21,6 +21,8 @@ from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import plan_load
 from runner.model.memory.resources import cpu_limit, free_memory, size_text
+from runner.model.parallel.launch import Seat
+from runner.model.parallel.placement import plan_first_rank
 from runner.options import LoadOptions
 
 
@@ -46,7 +48,8 @@ def check_machine(model: str | Path | None = None, **options: Any) -> list[Findi
         for device in (*gpus, torch.device("cpu")):
             findings.append(_attempt(str(device), partial(_device, device, settings)))
         quantizing = partial(_bitsandbytes, gpus[0] if gpus else torch.device("cpu"))
-        findings.append(_attempt("bitsandbytes", quantizing, needed=settings.quantization != "none"))
+        is_used = bool(gpus) and settings.quantization in ("int8", "nf4")
+        findings.append(_attempt("bitsandbytes", quantizing, needed=is_used))
         if model is not None:
             findings.append(_attempt(str(model), partial(_fit, model, settings)))
     return findings
@@ -57,7 +60,7 @@ def _attempt(name: str, check: Callable[[], str], *, needed: bool = True) -> Fin
         return Finding(name, check(), ok=True)
     except Exception as error:
         detail = str(error) if isinstance(error, RunnerError) else summary(error)
-        return Finding(name, detail if needed else f"unusable, but not asked for: {detail}", ok=not needed)
+        return Finding(name, detail if needed else f"unusable, but not needed: {detail}", ok=not needed)
 
 
 def _cuda() -> str:
@@ -101,12 +104,27 @@ def _bitsandbytes(device: torch.device) -> str:
 
 def _fit(model: str | Path, options: LoadOptions) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        find = partial(preview_model, scratch=Path(scratch))
-        checkpoint = open_checkpoint(model, options, find)
-        draft = plan_draft(checkpoint, options, find)
-        load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
-    shares = describe_map(load_plan.device_map, load_plan.footprint)
-    places = "; ".join(f"{device}: {share}" for device, share in shares.items())
+        weights, draft = _planned(model, options, partial(preview_model, scratch=Path(scratch)))
     beside = f", and a draft model that takes {describe_budgets(draft.memory)}" if draft else ""
     fetched = "" if find_local(model, options) else "; not downloaded yet"
-    return f"fits: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){beside}{fetched}"
+    return f"fits{weights}{beside}{fetched}"
+
+
+def _planned(
+    model: str | Path, options: LoadOptions, find: Callable[[str | Path, LoadOptions], Path]
+) -> tuple[str, DraftPlan | None]:
+    """As `load_model` decides: on ranks if it can be, and otherwise whole."""
+    unsplit = ""
+    if (size := options.tensor_parallel_size) > 1:
+        try:
+            *_, load_plan, draft = plan_first_rank(model, options, Seat(0, size, 0, size), find)
+            share = size_text(load_plan.footprint.weight_bytes)
+            return f": {share} of weights on each of {size} ranks", draft
+        except ModelLoadError as error:
+            unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
+    checkpoint = open_checkpoint(model, options, find)
+    draft = plan_draft(checkpoint, options, find)
+    load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
+    shares = describe_map(load_plan.device_map, load_plan.footprint)
+    places = "; ".join(f"{device}: {share}" for device, share in shares.items())
+    return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places})", draft

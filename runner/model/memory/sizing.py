@@ -188,7 +188,7 @@ def count_blocks(
     if fitting < 1:
         raise ModelLoadError(
             "the weights leave no room for the cache; raise MAX_MEMORY or GPU_MEMORY_UTILIZATION, "
-            "or set QUANTIZATION to int8 or nf4"
+            "or set QUANTIZATION to int8 or int4"
         )
     if options.kv_cache_bytes is None:
         return min(fitting, -(-most_tokens // size))

@@ -1,18 +1,22 @@
 """Gives a rank its device, and its part of the machine's threads and memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from runner.errors import ModelLoadError
+from runner.model.draft import DraftPlan, plan_draft
+from runner.model.files.contents import open_checkpoint
+from runner.model.files.download import resolve_model
 from runner.model.loading import default_threads
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, describe_budgets, gpus_of, memory_budgets
 from runner.model.memory.placement import fits_on_gpus
 from runner.model.memory.plan import LoadPlan, plan_load
 from runner.model.memory.resources import cpu_limit, size_text
 from runner.model.parallel.launch import Seat
-from runner.model.parallel.shares import Share
+from runner.model.parallel.shares import Share, take_share
 from runner.options import LoadOptions
 
 _LEAST_TOKENS = 2048  # of cache
@@ -39,6 +43,19 @@ def rank_options(options: LoadOptions, seat: Seat) -> LoadOptions:
     if not options.threads and cpu_limit() < seat.local_size:
         raise ModelLoadError(f"{seat.local_size} ranks need a processor each, and {cpu_limit()} can be used")
     return replace(own, max_memory={"cpu": memory_budgets(options)["cpu"] // seat.local_size})
+
+
+def plan_first_rank(
+    model: str | Path,
+    options: LoadOptions,
+    seat: Seat,
+    find: Callable[[str | Path, LoadOptions], Path] = resolve_model,
+) -> tuple[LoadOptions, Share, LoadPlan, DraftPlan | None]:
+    """Rank 0's options, share and plan. It needs the most room, since it also holds the draft model."""
+    own = rank_options(options, seat)
+    share = take_share(open_checkpoint(model, own, find), 0, seat.size)
+    draft = plan_draft(share.checkpoint, replace(own, threads=options.threads), find)  # which runs alone
+    return own, share, plan_share(share, own, seat.size, draft.memory if draft else None), draft
 
 
 def plan_share(share: Share, options: LoadOptions, size: int, reserved: Budgets | None = None) -> LoadPlan:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from runner.errors import EngineError, ModelLoadError, RunnerError
-from runner.model.draft import plan_draft
 from runner.model.files.checkpoint import summary
 from runner.model.files.contents import open_checkpoint
 from runner.model.files.pretrained import quiet_libraries
@@ -21,7 +20,7 @@ from runner.model.parallel.agreement import Agreement
 from runner.model.parallel.executor import ParallelExecutor, follow
 from runner.model.parallel.launch import Seat, child_ranks, torchrun_link, torchrun_seat
 from runner.model.parallel.link import Link
-from runner.model.parallel.placement import plan_share, rank_options
+from runner.model.parallel.placement import plan_first_rank, plan_share, rank_options
 from runner.model.parallel.shares import take_share
 from runner.options import LoadOptions
 
@@ -93,10 +92,7 @@ def _lead(
     """Without a `link` it starts the other ranks, once it knows that they will be of use."""
     if seat.size != options.tensor_parallel_size:
         raise ModelLoadError(f"torchrun has started {seat.size} processes")
-    own = rank_options(options, seat)
-    share = take_share(open_checkpoint(model, own), 0, seat.size)
-    draft = plan_draft(share.checkpoint, replace(own, threads=options.threads))  # which runs alone
-    load_plan = plan_share(share, own, seat.size, draft.memory if draft else None)
+    own, share, load_plan, draft = plan_first_rank(model, options, seat)
     link = link or stack.enter_context(child_ranks(model, options))
     agreement = Agreement(link, share, load_plan, own)
     logger.info("Loading the share of rank 0, of %d", seat.size)

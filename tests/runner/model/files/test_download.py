@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from dev.card import Card
 from runner import LLMPipeline, LoadOptions, ModelLoadError, check_machine, download_model
 from runner.model.files.checkpoint import choose_gguf, large_files, small_files
 from runner.model.files.download import resolve_model
@@ -245,6 +246,28 @@ def test_check_tells_whether_a_model_fits_without_its_weights(hub):
     verdict = check_machine(MODEL, max_memory={"cpu": 1000})[-1]
     assert not verdict.ok
     assert "QUANTIZATION" in verdict.detail
+
+
+def test_check_plans_by_rank_without_the_weights(hub):
+    split, whole = (check_machine(MODEL, tensor_parallel_size=size, threads=1)[-1] for size in (2, 3))
+    assert split.ok
+    assert "of weights on each of 2 ranks" in split.detail
+    assert whole.ok
+    assert "fits without TENSOR_PARALLEL_SIZE=3 (" in whole.detail
+    assert "cannot be split 3 ways" in whole.detail
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("gpus", "quantization", "ok"),
+    [(0, "int8", True), (1, "int4", True), (1, "int8", False), (1, "nf4", False)],
+)
+def test_check_asks_for_bitsandbytes_only_where_it_is_used(cards, monkeypatch, gpus, quantization, ok):
+    if gpus:
+        cards(Card())
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    found = check_machine(quantization=quantization)[-1]
+    assert (found.name, found.ok) == ("bitsandbytes", ok)
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])

@@ -4,7 +4,7 @@ import pytest
 
 from dev.card import Card
 from dev.ranks.nccl import simulated_nccl
-from runner import LLMPipeline
+from runner import LLMPipeline, check_machine
 from runner.model.paged.graphs import GRAPHS
 from tests.oracle import TINY_TOKENS, Oracle, greedy, tiny_prompt
 from tests.tiny import save_tiny_model
@@ -33,6 +33,13 @@ def test_graphs_hold_the_collectives_and_match_generate(two_ranks, cards, tmp_pa
         assert [reply.token_ids for reply in llm.generate_batch(prompts, greedy(10))] == expected
         assert machine.cards[0].replays > before
         assert not machine.cards[1].peak, "rank 0 keeps off the other's card"
+
+
+def test_check_says_what_serve_does_with_too_few_cards(cards, tiny_model):
+    cards(Card())
+    verdict = check_machine(tiny_model, **SMALL, tensor_parallel_size=2)[-1]
+    assert verdict.ok
+    assert "2 ranks need a GPU each, and 1 can be used" in verdict.detail
 
 
 def test_with_too_few_cards_the_model_is_served_whole(cards, tiny_model, caplog):
