@@ -123,6 +123,7 @@ WRITERS: dict[str, Callable[[Path, Path], None]] = {
     "ct-fp8": partial(llmcompressor, scheme="FP8_DYNAMIC"),
     "ct-fp8-block": partial(llmcompressor, scheme="FP8_BLOCK"),
     "ct-nvfp4": partial(llmcompressor, scheme="NVFP4A16"),
+    "ct-mxfp4": partial(llmcompressor, scheme="MXFP4A16"),
     "gptq-4": partial(auto_round, form="auto_gptq", bits=4, group_size=GROUP),
     "gptq-8": partial(auto_round, form="auto_gptq", bits=8, group_size=GROUP),
     "gptq-act-order": partial(gptqmodel, bits=4, desc_act=True, sym=False),

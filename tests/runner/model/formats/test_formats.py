@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -67,7 +67,11 @@ def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
     model.save_pretrained(source := tmp_path / "source")
     tiny_tokenizer().save_pretrained(source)
     quantised, plain = save_mxfp4(source, tmp_path)
-    assert_served(quantised, own_logprobs(plain))
+    widened = AutoModelForCausalLM.from_pretrained(
+        quantised, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager"
+    )
+    assert gap(expected := own_logprobs(widened.float()), own_logprobs(plain)) < EXACT
+    assert_served(quantised, expected)
 
 
 @pytest.mark.parametrize(
