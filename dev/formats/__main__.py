@@ -27,17 +27,20 @@ from runner import LLMPipeline, download_model
 _TOKENS = 128
 # Mean gaps in nats, with and without the kernels that round a layer's inputs. The packages round to 16 bits.
 _MOST_GAP = {"off": 0.03, "auto": 0.1}
-_ONLY_EXPERTS = ("ct-fp8-block", "fp8-block")  # Blocks of 128 need wider layers than SmolLM2-135M has.
-_EXPERTS = ("ct-w4a16", "gptq-4", "gptq-act-order", "awq", "gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K")
+_IN_BLOCKS = ("ct-fp8-block", "fp8-block")  # Blocks of 128 do not divide SmolLM2-135M's layers.
+_EXPERTS = (
+    *("ct-w4a16", "fp8-block", "gptq-4", "gptq-act-order", "awq"),  # transformers cannot read ct-fp8-block's
+    *("gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K"),
+)
 
 
-def write_experts(folder: Path, tokenizer_source: Path) -> None:
-    """A small Qwen3 mixture of experts, with random weights."""
+def write_random(folder: Path, model_type: str, tokenizer_source: Path) -> None:
+    """A small Qwen3, dense or with experts."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 768, "head_dim": 64}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 8}
     config = AutoConfig.for_model(
-        "qwen3_moe", vocab_size=len(tokenizer), num_experts_per_tok=2, norm_topk_prob=True, **sizes, **counts
+        model_type, vocab_size=len(tokenizer), num_experts_per_tok=2, norm_topk_prob=True, **sizes, **counts
     )
     config.initializer_range, config.tie_word_embeddings = 0.05, True
     torch.manual_seed(0)
@@ -89,11 +92,12 @@ def main() -> int:
     args = parser.parse_args()
 
     dense, root = download_model(REFERENCE_MODEL, progress=False), args.folder.resolve()
-    if not (experts := root / "experts" / "source").exists():
-        write_experts(experts, dense)
     (root / "dense").mkdir(exist_ok=True)
-    cases = [(name, dense, root / "dense") for name in args.only if name not in _ONLY_EXPERTS]
-    cases += [(name, experts, root / "experts") for name in args.only if name in _EXPERTS + _ONLY_EXPERTS]
+    cases = [(name, dense, root / "dense") for name in args.only if name not in _IN_BLOCKS]
+    for label, model_type, names in (("wide", "qwen3", _IN_BLOCKS), ("experts", "qwen3_moe", _EXPERTS)):
+        if not (source := root / label / "source").exists():
+            write_random(source, model_type, dense)
+        cases += [(name, source, root / label) for name in args.only if name in names]
     checks = []
     for case in cases:
         checks += (found := check(*case, args))
