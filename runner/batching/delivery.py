@@ -87,7 +87,7 @@ class Delivery:
             self._urgent |= 2 * len(self._gathered) > most
         now = time.monotonic()
         self._last_put, self._gap = now, now - self._last_put
-        # Rather now than by a timer before the next token: a thread that wakes in mid-pass stalls a CPU's.
+        # If they would fall due during the next step, send now: a thread that wakes then stalls the kernels.
         self._urgent |= choice.retired or not choice.draws or now + self._gap >= self._due
         if self._urgent or self._asleep or choice.state.lacks_mask:
             self.wake()

@@ -3,10 +3,13 @@ import math
 import pytest
 import torch
 
-from runner import GenerationError
+from runner import GenerationError, SamplingParams
 from runner.sampling import device
 from runner.sampling.logprobs import PromptScores
+from runner.sampling.rules import TokenRules
 from runner.sampling.sampler import Draws, Pick, sample
+from runner.sampling.state import SamplingState
+from runner.sampling.thinking import ThinkingBudget
 from tests.sampling import END, EVERY_KIND, PATHS, new_state, random_logits, run, tokens_of
 
 VOCAB = 700
@@ -34,6 +37,29 @@ def test_the_device_path_agrees_with_the_host(where):
         if wanted := expected[-1].logprob:
             assert draws[-1].logprob.logprob == pytest.approx(wanted.logprob, abs=1e-4)
             assert dict(draws[-1].logprob.top) == pytest.approx(dict(wanted.top), abs=1e-4)
+
+
+SPENT = ThinkingBudget(
+    tokens=1, opener=b"<", closer=b">", opened=True, ending=(8,), token_bytes=lambda _: b"a"
+)
+
+
+@on_both_paths
+@pytest.mark.parametrize(
+    ("settings", "rules", "expected"),
+    [
+        ({}, {}, [9, 9, 9]),
+        ({"allowed_token_ids": [7]}, {}, [7, 7, 7]),
+        ({}, {"bad_words": [[9]]}, [8, 8, 8]),
+        ({}, {"bad_words": [[9, 9]]}, [9, 8, 9]),
+        ({}, {"thinking": SPENT}, [9, 8, 9]),
+    ],
+)
+def test_a_rule_holds_when_it_is_the_requests_only_one(path, settings, rules, expected):
+    params = SamplingParams(temperature=0, **settings)
+    rules = TokenRules(params, prompt=(3,), end_tokens=frozenset([END]), token_limit=10, **rules)
+    steps = torch.arange(10.0).expand(3, 1, 10)
+    assert tokens_of(run(steps, [SamplingState(rules, seed=0, index=0)], path)[0]) == expected
 
 
 def test_rounding_in_the_logits_does_not_change_a_seeded_reply():

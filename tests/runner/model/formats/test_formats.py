@@ -70,7 +70,8 @@ def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
     widened = AutoModelForCausalLM.from_pretrained(
         quantised, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager"
     )
-    assert gap(expected := own_logprobs(widened.float()), own_logprobs(plain)) < EXACT
+    expected = own_logprobs(widened.float())
+    assert gap(expected, own_logprobs(plain)) < EXACT
     assert_served(quantised, expected)
 
 
