@@ -1,7 +1,6 @@
 """A draft model changes how fast tokens come, and never which."""
 
 import json
-import time
 from dataclasses import replace
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from dev.card import Card
 from runner import LLMPipeline, ModelLoadError, SamplingParams, check_machine
 from runner.batching import draft_model
-from runner.engine.cost import Work
+from runner.engine.cost import StepCost, Work
 from runner.engine.draft_length import DraftLength
 from tests.oracle import engine_held, greedy, runtime_of, settled_stats, tiny_prompt
 from tests.tiny import save_tiny_model
@@ -88,17 +87,22 @@ def test_on_a_card_the_draft_replays_graphs_and_replies_are_the_same(always, car
     assert stats.guessed_tokens == stats.accepted_guesses > 8
 
 
+def costing(step, token):
+    """A `StepCost` that is told these seconds, from the warm-up on, whatever the clock says."""
+
+    class Fixed(StepCost):
+        def observe(self, work, seconds):
+            super().observe(work, step + token * work.tokens)
+
+    return Fixed
+
+
 def test_a_slow_model_is_drafted_for_until_the_draft_proves_useless(monkeypatch, tiny_model, tmp_path):
+    monkeypatch.setattr("runner.runtime.runtime.StepCost", costing(0.01, 0.004))
+    monkeypatch.setattr(draft_model, "StepCost", costing(0.001, 0))
+
     def guessed(draft):
         with LLMPipeline(tiny_model, **OPTIONS, draft_model=draft) as llm:
-            executor = runtime_of(llm).model.executor
-            forward = executor.forward
-
-            def slowly(plan, drawn):
-                time.sleep(0.01 + 0.004 * sum(span.width for span in plan.spans))
-                return forward(plan, drawn)
-
-            monkeypatch.setattr(executor, "forward", slowly)
             llm.generate(tiny_prompt(3), greedy(100))
             return llm.stats().guessed_tokens
 
