@@ -30,9 +30,11 @@ EVERY_KIND = [
 ]
 
 
-def new_state(vocab, *, seed=0, index=0, prompt=(3, 4, 5), grammar=None, **settings):
+def new_state(vocab, *, seed=0, index=0, prompt=(3, 4, 5), grammar=None, rules=None, **settings):
     params, ends = SamplingParams(**settings), frozenset([END])
-    rules = TokenRules(params, prompt=prompt, end_tokens=ends, token_limit=vocab, grammar=grammar)
+    rules = TokenRules(
+        params, prompt=prompt, end_tokens=ends, token_limit=vocab, grammar=grammar, **rules or {}
+    )
     return SamplingState(rules, seed=seed, index=index)
 
 

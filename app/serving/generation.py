@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import takewhile
@@ -56,7 +56,7 @@ class Generation:
         self._permit = permit
         self._record = record
         self._streams: list[runner.Stream] = []
-        self._usages: dict[int, Usage] = {}  # each stream's, as last added to `_usage_so_far`
+        self._usages: list[Usage] = []  # each stream's, as last added to `_usage_so_far`
         self._usage_so_far = Usage()
         self._logprobs = 0
         self._closed = threading.Event()
@@ -153,8 +153,8 @@ class Generation:
     def _running_usage(self, number: int) -> Usage:
         """With that stream's latest. Asking every stream for each one's chunks would hold up the loop."""
         if not self._usages:
-            self._usages = {number: stream.usage for number, stream in enumerate(self._streams)}
-            self._usage_so_far = _total(self._usages.values())
+            self._usages = [stream.usage for stream in self._streams]
+            self._usage_so_far = _total(self._usages)
         total, old, new = self._usage_so_far, self._usages[number], self._streams[number].usage
         self._usages[number] = new
         self._usage_so_far = dataclasses.replace(
@@ -179,7 +179,7 @@ class Generation:
             self._last_token_at[index] = now
 
 
-def _total(parts: Collection[Usage]) -> Usage:
+def _total(parts: list[Usage]) -> Usage:
     return Usage(
         prompt_tokens=sum(part.prompt_tokens for part in parts),
         completion_tokens=sum(part.completion_tokens for part in parts),

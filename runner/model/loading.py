@@ -15,6 +15,7 @@ from runner.kernels.timing import is_gathering, seconds
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend, choose_cut
 from runner.model.draft import DraftPlan, plan_draft
 from runner.model.files.contents import Checkpoint, open_checkpoint
+from runner.model.files.download import resolve_model
 from runner.model.files.network import load_network, resident_bytes
 from runner.model.files.pretrained import quiet_libraries
 from runner.model.interface import Executor, ServedModel
@@ -93,11 +94,18 @@ def load_model(model: str | Path, options: LoadOptions) -> ServedModel:
 
             if served := load_on_ranks(model, options):
                 return served
-        checkpoint = open_checkpoint(model, options)
-        draft = plan_draft(checkpoint, options)
-        load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
+        checkpoint, load_plan, draft = plan_whole(model, options)
         served = load_planned(model, checkpoint, load_plan, options, Peers())
     return with_draft(served, draft) if draft else served
+
+
+def plan_whole(
+    model: str | Path, options: LoadOptions, find: Callable[[str | Path, LoadOptions], Path] = resolve_model
+) -> tuple[Checkpoint, LoadPlan, DraftPlan | None]:
+    """The plan without ranks, which leaves room for the draft model."""
+    checkpoint = open_checkpoint(model, options, find)
+    draft = plan_draft(checkpoint, options, find)
+    return checkpoint, plan_load(checkpoint, options, draft.memory if draft else None), draft
 
 
 def load_planned(

@@ -12,14 +12,13 @@ import transformers
 
 from runner.errors import ModelLoadError, RunnerError
 from runner.model.backends import native_attention
-from runner.model.draft import DraftPlan, plan_draft
+from runner.model.draft import DraftPlan
 from runner.model.files.checkpoint import summary
-from runner.model.files.contents import open_checkpoint
 from runner.model.files.download import find_local, preview_model
 from runner.model.files.pretrained import quiet_libraries
+from runner.model.loading import plan_whole
 from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.placement import describe_map
-from runner.model.memory.plan import plan_load
 from runner.model.memory.resources import cpu_limit, free_memory, size_text
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.placement import plan_first_rank
@@ -122,9 +121,7 @@ def _planned(
             return f": {share} of weights on each of {size} ranks", draft
         except ModelLoadError as error:
             unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
-    checkpoint = open_checkpoint(model, options, find)
-    draft = plan_draft(checkpoint, options, find)
-    load_plan = plan_load(checkpoint, options, draft.memory if draft else None)
+    _, load_plan, draft = plan_whole(model, options, find)
     shares = describe_map(load_plan.device_map, load_plan.footprint)
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
     return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places})", draft

@@ -56,7 +56,6 @@ class Lockstep(ExecutorWrapper):
 
     def __init__(self, executor: PagedExecutor, collectives: Collectives, course: list[Collective]) -> None:
         super().__init__(executor)
-        self._on_card = executor.device.type == "cuda"
         self._collectives = collectives
         self._course = course
 
@@ -77,7 +76,7 @@ class Lockstep(ExecutorWrapper):
         """The others are waiting in these, or have queued them."""
         tokens, outputs = sum(span.width for span in spans), sum(span.outputs for span in spans)
         try:
-            if self._on_card:
+            if self._collectives.device.type == "cuda":
                 torch.cuda.empty_cache()
             for each in left:
                 self._collectives.attend(each._replace(rows=each.rows * tokens or max(1, outputs)))

@@ -3,12 +3,10 @@ import math
 import pytest
 import torch
 
-from runner import GenerationError, SamplingParams
+from runner import GenerationError
 from runner.sampling import device
 from runner.sampling.logprobs import PromptScores
-from runner.sampling.rules import TokenRules
 from runner.sampling.sampler import Draws, Pick, sample
-from runner.sampling.state import SamplingState
 from runner.sampling.thinking import ThinkingBudget
 from tests.sampling import END, EVERY_KIND, PATHS, new_state, random_logits, run, tokens_of
 
@@ -56,10 +54,9 @@ SPENT = ThinkingBudget(
     ],
 )
 def test_a_rule_holds_when_it_is_the_requests_only_one(path, settings, rules, expected):
-    params = SamplingParams(temperature=0, **settings)
-    rules = TokenRules(params, prompt=(3,), end_tokens=frozenset([END]), token_limit=10, **rules)
+    state = new_state(10, rules=rules, temperature=0, **settings)
     steps = torch.arange(10.0).expand(3, 1, 10)
-    assert tokens_of(run(steps, [SamplingState(rules, seed=0, index=0)], path)[0]) == expected
+    assert tokens_of(run(steps, [state], path)[0]) == expected
 
 
 def test_rounding_in_the_logits_does_not_change_a_seeded_reply():
