@@ -79,7 +79,7 @@ class GrammarCompiler:
         self._source_turns = WeakValueDictionary[GrammarSource, threading.Semaphore]()
         self._turns, self._large_turn = threading.Semaphore(2), threading.Semaphore()
         self._trie_lock = threading.Lock()
-        self._trie: LLTokenizer | None = None
+        self._trie: LLTokenizer | str | None = None  # or the reason why there can be none
 
     def compile(self, source: GrammarSource, cancelled: threading.Event | None = None) -> Grammar:
         """Blocks for at most about `max_seconds`, the wait for a turn included.
@@ -87,7 +87,7 @@ class GrammarCompiler:
         Raises InvalidRequestError for a constraint that is invalid or past a limit.
         """
         self._check(source)
-        self._token_trie()
+        self._token_trie(source)
         attempt = _Attempt(source, time.monotonic() + self._max_seconds, cancelled)
         with self._lock:
             own_turn = self._source_turns.setdefault(source, threading.Semaphore())
@@ -133,7 +133,7 @@ class GrammarCompiler:
             limits = LLParserLimits(
                 **_PARSER_LIMITS, precompute_large_lexemes=not is_large, verbose_errors=False
             )
-            matcher = LLMatcher(self._token_trie(), definition, log_level=0, limits=limits)
+            matcher = LLMatcher(self._token_trie(source), definition, log_level=0, limits=limits)
             matcher.compute_bitmask()  # finds a grammar that cannot start, and warms what the copies inherit
         if matcher.is_error():
             return _refusal(source, f"cannot be used: {brief(matcher.get_error())}")
@@ -155,16 +155,27 @@ class GrammarCompiler:
             return _refusal(source, f"cannot be used: {brief(result['error'])}")
         return str(result["definition"])
 
-    def _token_trie(self) -> "LLTokenizer":
+    def _token_trie(self, source: GrammarSource) -> "LLTokenizer":
         """Building it holds the GIL for a second or so; a server has that done before it is ready."""
-        from llguidance import LLTokenizer
-
         with self._trie_lock:
             if self._trie is None:
-                backend = self._tokenizer.backend_tokenizer
-                size = max(self._vocab_size, len(self._tokenizer))
-                self._trie = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_token_ids)
-            return self._trie
+                self._trie = self._read_tokenizer()
+        if isinstance(self._trie, str):
+            reason = f"llguidance cannot read this model's tokenizer ({self._trie})"
+            raise _refusal(source, f"cannot be enforced: {reason}")
+        return self._trie
+
+    def _read_tokenizer(self) -> "LLTokenizer | str":
+        from llguidance import LLTokenizer
+
+        definition = self._tokenizer.backend_tokenizer.to_str()
+        size = max(self._vocab_size, len(self._tokenizer))
+        try:
+            return LLTokenizer(definition, n_vocab=size, eos_token=self._eos_token_ids)
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # Rust's panics are not `Exception`s, and their class has no import.
+            return brief(str(error))
 
 
 def _run_trial(attempt: _Attempt) -> tuple[int, bytes] | None:
