@@ -28,7 +28,7 @@ import transformers
 
 from dev.results import say
 from runner import LLMPipeline, Reply, SamplingParams
-from runner.model.files.synthetic import ModelShape, save_random_model
+from runner.checkpoint.synthetic import ModelShape, save_random_model
 
 T = TypeVar("T")
 ROOT = Path(__file__).parent.parent

@@ -23,7 +23,7 @@ from runner.replies import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
 from runner.status import EngineStats, ModelInfo
 
 if TYPE_CHECKING:
-    from runner.model.files.download import download_model
+    from runner.checkpoint.hub.download import download_model
     from runner.model.machine import check_machine
     from runner.model.parallel.ranks import run_rank
     from runner.pipeline import LLMPipeline
@@ -40,7 +40,7 @@ _LAZY = {
     "Slot": "runner.state.slots",
     "Stream": "runner.stream",
     "check_machine": "runner.model.machine",
-    "download_model": "runner.model.files.download",
+    "download_model": "runner.checkpoint.hub.download",
     "run_rank": "runner.model.parallel.ranks",
     "run_self_test": "runner.self_test",
 }

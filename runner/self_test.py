@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.pretrained import quiet_libraries
+from runner.checkpoint.synthetic import ModelShape, save_random_model
 from runner.kernels.cut import Cut
 from runner.kernels.timing import gathered_trials, mismatch, raised
 from runner.model.backends import choose_cut
-from runner.model.files.pretrained import quiet_libraries
-from runner.model.files.synthetic import ModelShape, save_random_model
 from runner.model.machine import Finding, check_machine
 from runner.model.memory.budgets import gpus_of, memory_budgets
 from runner.options import LoadOptions

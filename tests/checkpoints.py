@@ -1,6 +1,6 @@
 """Quantises a tiny model into each format's files, beside a plain copy of the weights that they stand for.
 
-Nothing here uses the readers' code. dev/formats checks the same layouts against each format's own tools.
+Nothing here uses the readers' code. dev/checks/formats checks the same layouts against the formats' tools.
 """
 
 import json

@@ -26,7 +26,7 @@ import aiohttp
 from dev.host_cost.server import VOCABULARY
 from dev.results import Check, conclude, print_table, say
 from dev.servers import started
-from runner.model.files.synthetic import ModelShape, save_random_model
+from runner.checkpoint.synthetic import ModelShape, save_random_model
 
 ROOT = Path(__file__).parents[2]
 SHAPE = ModelShape(layers=2, heads=4, kv_heads=2, hidden=64, intermediate=128, vocab=VOCABULARY)

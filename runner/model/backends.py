@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.files import summary
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.kernels.cut import Cut, reference_cut
@@ -17,7 +18,6 @@ from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import DecodeOnly, ReferenceAttention
 from runner.kernels.timing import Trial, is_gathering, report
-from runner.model.files.checkpoint import summary
 from runner.model.interface import Executor
 from runner.model.kernel_checks import (
     attention_fault,

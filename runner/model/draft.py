@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint.contents import Checkpoint, open_checkpoint
+from runner.checkpoint.hub.download import resolve_model
 from runner.errors import ModelLoadError
 from runner.model.backends import native_attention
-from runner.model.files.contents import Checkpoint, open_checkpoint
-from runner.model.files.download import resolve_model
 from runner.model.memory.budgets import Budgets, gpus_of, memory_budgets
 from runner.model.memory.plan import plan_load
 from runner.options import LoadOptions

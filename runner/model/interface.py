@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from runner.checkpoint.held import HeldFile
 from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
 from runner.kernels.cut import Cut, reference_cut
-from runner.model.files.held import HeldFile
 from runner.status import ModelInfo
 
 

@@ -9,20 +9,19 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.contents import Checkpoint, open_checkpoint
+from runner.checkpoint.hub.download import resolve_model
+from runner.checkpoint.pretrained import quiet_libraries
 from runner.engine.cache.layout import CacheLayout
 from runner.kernels.cut import TRITON_CUT, reference_cut
 from runner.kernels.timing import is_gathering, seconds
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend, choose_cut
 from runner.model.draft import DraftPlan, plan_draft
-from runner.model.files.contents import Checkpoint, open_checkpoint
-from runner.model.files.download import resolve_model
-from runner.model.files.network import load_network, resident_bytes
-from runner.model.files.pretrained import quiet_libraries
 from runner.model.interface import Executor, ServedModel
+from runner.model.layers.packer import Packer
 from runner.model.memory.budgets import describe_budgets, gpus_of
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import LoadPlan, plan_load
-from runner.model.memory.resources import cpu_limit, size_text
 from runner.model.memory.sizing import (
     StepLimits,
     cache_bytes,
@@ -36,10 +35,11 @@ from runner.model.memory.sizing import (
 )
 from runner.model.paged.graphs import GRAPHS, GraphExecutor, replay_seconds, with_graphs
 from runner.model.probe import Probe, tolerance_for
+from runner.model.resources import cpu_limit, size_text
 from runner.model.rope import RopeGroups, rope_scaling
 from runner.model.swaps.cpu import tune_for_cpu
-from runner.model.swaps.packer import Packer
 from runner.model.swaps.tuner import Tuner
+from runner.model.weights.network import load_network, resident_bytes
 from runner.options import LoadOptions
 from runner.params import advised_sampling
 from runner.status import ModelInfo

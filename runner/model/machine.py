@@ -10,18 +10,18 @@ from typing import Any
 import torch
 import transformers
 
+from runner.checkpoint.files import summary
+from runner.checkpoint.hub.download import find_local, preview_model
+from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import ModelLoadError, RunnerError
 from runner.model.backends import native_attention
 from runner.model.draft import DraftPlan
-from runner.model.files.checkpoint import summary
-from runner.model.files.download import find_local, preview_model
-from runner.model.files.pretrained import quiet_libraries
 from runner.model.loading import plan_whole
 from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.placement import describe_map
-from runner.model.memory.resources import cpu_limit, free_memory, size_text
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.placement import plan_first_rank
+from runner.model.resources import cpu_limit, free_memory, size_text
 from runner.options import LoadOptions
 
 

@@ -7,12 +7,12 @@ from transformers import LlamaConfig
 from dev.card import Card
 from dev.card.stand_ins import STAND_INS
 from runner import LLMPipeline, LoadOptions, SamplingParams
+from runner.checkpoint.contents import Checkpoint
+from runner.checkpoint.pretrained import build_skeleton
 from runner.engine.cost import StepCost
 from runner.engine.proposers import PromptLookup
 from runner.kernels.cut import reference_cut
 from runner.model.backends import choose_cut
-from runner.model.files.contents import Checkpoint
-from runner.model.files.pretrained import build_skeleton
 from runner.model.memory.plan import plan_load
 from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, tiny_prompt
 from tests.tiny import FAMILIES, LLAMA_8B, save_tiny_model

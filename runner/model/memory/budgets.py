@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from runner.errors import ModelLoadError
-from runner.model.memory.resources import free_memory, size_text
+from runner.model.resources import free_memory, size_text
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from itertools import groupby
 from runner.errors import ModelLoadError
 from runner.model.memory.budgets import Budgets, Device, describe_budgets, device_name, gpus_of
 from runner.model.memory.footprint import Footprint, LayerFootprint
-from runner.model.memory.resources import size_text
+from runner.model.resources import size_text
 
 _GIB = 2**30
 # A step's own tensors, until they are measured: activations and graphs, and some 1,400 rows as wide as the

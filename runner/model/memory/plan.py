@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.contents import Checkpoint
 from runner.model.backends import native_attention
-from runner.model.files.contents import Checkpoint
-from runner.model.files.packing import Packing, PackingTarget, plan_packing
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, Device, device_name, gpus_of, memory_budgets
 from runner.model.memory.footprint import Footprint, measure_footprint
 from runner.model.memory.placement import fewest_gpus, fits_on_gpus, plan_device_map
 from runner.model.precision import Precision, arithmetic_dtype, quantization_at_load
 from runner.model.rope import stretched_context
+from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from runner.model.backends import PaddedBackend, PagedBackend
 from runner.model.interface import Executor
 from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
-from runner.model.memory.resources import size_text
 from runner.model.probe import spread
+from runner.model.resources import size_text
 from runner.options import LoadOptions
 from runner.params import SamplingParams
 from runner.sampling.logprobs import logprob_table

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.cuda.capture import hand_over
+from runner.model.layers.rebind import names_reached, rebound, replace_forward, shadow
 from runner.model.paged.attention import Latent
 from runner.model.paged.mixers import STAND_INS
-from runner.model.swaps.rebind import names_reached, rebound, replace_forward, shadow
 
 
 class _Pass:

@@ -10,6 +10,7 @@ from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.model.backends import PagedBackend, backend_fault
 from runner.model.interface import Executor
+from runner.model.layers.packer import Packer
 from runner.model.loading import Peers, Probed
 from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
@@ -19,7 +20,6 @@ from runner.model.parallel.link import Link
 from runner.model.parallel.lockstep import Lockstep, collectives_of
 from runner.model.parallel.shares import Share
 from runner.model.probe import Probe
-from runner.model.swaps.packer import Packer
 from runner.options import LoadOptions
 
 _LOAD_SECONDS = 3600.0  # that one rank may lag, as it does if it must download the model

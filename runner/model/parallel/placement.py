@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
+from runner.checkpoint.contents import open_checkpoint
+from runner.checkpoint.hub.download import resolve_model
 from runner.errors import ModelLoadError
 from runner.model.draft import DraftPlan, plan_draft
-from runner.model.files.contents import open_checkpoint
-from runner.model.files.download import resolve_model
 from runner.model.loading import default_threads
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, describe_budgets, gpus_of, memory_budgets
 from runner.model.memory.placement import fits_on_gpus
 from runner.model.memory.plan import LoadPlan, plan_load
-from runner.model.memory.resources import cpu_limit, size_text
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.shares import Share, take_share
+from runner.model.resources import cpu_limit, size_text
 from runner.options import LoadOptions
 
 _LEAST_TOKENS = 2048  # of cache

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.contents import open_checkpoint
+from runner.checkpoint.files import summary
+from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import EngineError, ModelLoadError, RunnerError
-from runner.model.files.checkpoint import summary
-from runner.model.files.contents import open_checkpoint
-from runner.model.files.pretrained import quiet_libraries
 from runner.model.interface import ServedModel
 from runner.model.loading import load_planned, with_draft
-from runner.model.memory.resources import size_text
 from runner.model.parallel.agreement import Agreement
 from runner.model.parallel.executor import ParallelExecutor, follow
 from runner.model.parallel.launch import Seat, child_ranks, torchrun_link, torchrun_seat
 from runner.model.parallel.link import Link
 from runner.model.parallel.placement import plan_first_rank, plan_share, rank_options
 from runner.model.parallel.shares import take_share
+from runner.model.resources import size_text
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from runner.checkpoint.adapters import Adapter, Update
+from runner.checkpoint.contents import Checkpoint
+from runner.checkpoint.formats.coded import Coded, Source
+from runner.checkpoint.matching import Converted, Supply, match_tensors, require_whole
+from runner.checkpoint.tensors import Stored
 from runner.errors import ModelLoadError
 from runner.kernels.weights import Weights
-from runner.model.files.adapters import Adapter, Update
-from runner.model.files.contents import Checkpoint
-from runner.model.files.matching import Converted, Supply, match_tensors, require_whole
-from runner.model.files.packing import MatrixShape
-from runner.model.files.tensors import Stored
-from runner.model.formats.coded import Coded, Source
-from runner.model.swaps.experts import expert_projections
+from runner.model.layers.experts import expert_projections
+from runner.model.weights.packing import MatrixShape
 
 Style = Literal["colwise", "colwise_gather_output", "rowwise", "rowwise_split_input", "embedding", "experts"]
 

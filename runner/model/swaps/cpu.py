@@ -5,9 +5,9 @@ from typing import Any
 
 from runner.kernels.cpu.build import native_library
 from runner.kernels.cpu.memory import release_freed
+from runner.model.layers.packed import PackedModule
 from runner.model.paged.cache import KVCache
 from runner.model.swaps.decoder import fuse_layers
-from runner.model.swaps.packed import PackedModule
 from runner.model.swaps.tuner import Tuner
 
 PACKED, FUSED = "packed linear layers", "fused decoder layers"

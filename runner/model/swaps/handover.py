@@ -14,8 +14,8 @@ from accelerate.hooks import AlignDevicesHook, ModelHook
 from torch import Tensor, nn
 
 from runner.kernels.cuda.capture import hand_over
+from runner.model.layers.rebind import shadow
 from runner.model.passes import input_device
-from runner.model.swaps.rebind import shadow
 
 # What has been copied in this pass: a tensor's id and a card, to the tensor and its copy there.
 Copies = dict[tuple[int, torch.device], tuple[Tensor, Tensor]]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.matrix import RowMatrix
+from runner.model.layers.packed import PackedLinear
+from runner.model.layers.rebind import replace_forward
 from runner.model.swaps.dataflow import Dataflow
-from runner.model.swaps.packed import PackedLinear
-from runner.model.swaps.rebind import replace_forward
 
 Product = Callable[[Tensor], Tensor]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.cuda.fused import add_rms_norm, rms_norm
+from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.swaps.dataflow import ADDITIONS, Dataflow
 from runner.model.swaps.likeness import agree, random_input
-from runner.model.swaps.rebind import own_forward, replace_forward
 
 
 class _FusedNorm:

@@ -1,5 +1,5 @@
 from dev import generate_openapi
-from dev.fuzz_api import fuzz
+from dev.checks.fuzz import fuzz
 from tests.app.server import serving
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runner import LLMPipeline, ModelLoadError, SamplingParams, StateError
-from runner.model.files import contents
+from runner.checkpoint import contents
 from tests.tiny import save_tiny_model
 
 WEIGHTS = "model.safetensors"

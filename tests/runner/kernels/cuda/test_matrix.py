@@ -4,7 +4,7 @@ import torch
 from dev.card import Card
 from runner.kernels.matrix import Routes, RowMatrix
 from runner.kernels.timing import gathered_trials
-from runner.model.swaps.packer import Packer
+from runner.model.layers.packer import Packer
 from tests.runner.kernels.cuda.without_gpu import CAPABILITIES, SHARED_BYTES
 from tests.weights import QUANTISED, assert_near, product, random_weights, routed_product
 

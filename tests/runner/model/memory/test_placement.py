@@ -8,8 +8,8 @@ from transformers import LlamaConfig
 
 from dev.card import Card
 from runner import LoadOptions, ModelLoadError
-from runner.model.files.contents import Checkpoint
-from runner.model.files.pretrained import build_skeleton
+from runner.checkpoint.contents import Checkpoint
+from runner.checkpoint.pretrained import build_skeleton
 from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import plan_load
 from tests.tiny import LLAMA_8B

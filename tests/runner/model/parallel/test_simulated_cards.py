@@ -3,7 +3,7 @@
 import pytest
 
 from dev.card import Card
-from dev.ranks.nccl import simulated_nccl
+from dev.card.nccl import simulated_nccl
 from runner import LLMPipeline, check_machine
 from runner.model.paged.graphs import GRAPHS
 from tests.oracle import TINY_TOKENS, Oracle, greedy, tiny_prompt
@@ -12,7 +12,7 @@ from tests.tiny import save_tiny_model
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
 ON_CARDS = """
 from dev.card import Card, simulated
-from dev.ranks.nccl import simulated_nccl
+from dev.card.nccl import simulated_nccl
 undo.enter_context(simulated_nccl(undo.enter_context(simulated(Card(), Card()))))
 undo.enter_context(patch("runner.model.paged.graphs.BUCKETS", (2, 8)))  # as the `cards` fixture does
 undo.enter_context(patch("runner.kernels.timing.seconds", lambda *_: 1.0))

@@ -6,14 +6,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from runner import LoadOptions
+from runner.checkpoint.contents import open_checkpoint
 from runner.engine.plan import Span
 from runner.kernels.cpu import attention_kernel
-from runner.model.files.contents import open_checkpoint
-from runner.model.files.network import load_network, resident_bytes
+from runner.model.layers.packed import PackedModule
 from runner.model.memory.plan import plan_load
 from runner.model.swaps.cpu import FUSED, PACKED, tune_for_cpu
-from runner.model.swaps.packed import PackedModule
 from runner.model.swaps.tuner import Tuner
+from runner.model.weights.network import load_network, resident_bytes
 from tests.checkpoints import save_source
 from tests.programs import require
 from tests.runner.model.paged_model import executors

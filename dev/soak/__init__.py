@@ -1,1 +1,0 @@
-"""The soak: mixed traffic for a long time, then an audit of the worker. Run it as `python -m dev.soak`."""

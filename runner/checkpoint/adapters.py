@@ -1,0 +1,192 @@
+"""A PEFT LoRA adapter: read without PEFT, and added to a model's layers however their weights are held."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from runner.checkpoint.files import adapter_files, read_json
+from runner.checkpoint.tensors import Stored, open_tensors
+from runner.checkpoint.vision import language_name
+from runner.errors import ModelLoadError
+
+_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_TOWER = re.compile(r"(^|\.)(vision|visual|audio|embed_vision|embed_audio|multi_modal|connector)\w*\.")
+# Settings with which an adapter computes something other than base + B @ A.
+_UNSUPPORTED = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
+    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+_REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+@dataclass(frozen=True)
+class Update:
+    """What is added to one module: `scale * up @ down`."""
+
+    down: Stored  # [rank, inputs]
+    up: Stored  # [outputs, rank]
+    scale: float
+    magnitudes: Stored | None  # DoRA: the length of each output's weights
+
+    @property
+    def values(self) -> int:
+        return self.down.shape[0] * (self.down.shape[1] + self.up.shape[0])
+
+
+@dataclass(frozen=True)
+class Adapter:
+    updates: Mapping[str, Update]  # by module
+    replacements: Mapping[str, Stored]  # whole tensors that it trained, such as new tokens' embeddings
+
+    @property
+    def vocab_size(self) -> int | None:
+        tables = (
+            it for name, it in self.replacements.items() if re.search(r"(embed_tokens|lm_head)\.weight", name)
+        )
+        return next((table.shape[0] for table in tables), None)
+
+    def fitted_to(self, skeleton: Any) -> "Adapter":
+        """With `skeleton`'s names, and without what belongs to a tower. Raises if any of it does not fit."""
+        modules, tensors = dict(skeleton.named_modules()), skeleton.state_dict()
+        updates = _renamed(self.updates, modules)
+        for name, update in updates.items():
+            module, shape = modules[name], (update.up.shape[0], update.down.shape[1])
+            if not isinstance(module, nn.Linear | Conv1D | nn.Embedding):
+                raise _misfit(f"{name} is not a linear layer")
+            if module.weight.shape != (shape if isinstance(module, nn.Linear) else shape[::-1]):
+                raise _misfit(f"{name} has another shape")
+            if update.magnitudes and isinstance(module, nn.Embedding):
+                raise _unsupported("DoRA on an embedding")
+        return Adapter(updates, _renamed(self.replacements, tensors))
+
+    def apply(
+        self, model: Any, dtype: torch.dtype, device_of: Callable[[str], torch.device], *, merge: bool
+    ) -> None:
+        """With `merge`, plain weights take the update into themselves. Packed ones would round it away."""
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        for name, update in self.updates.items():
+            base = model.get_submodule(name)
+            kind = _AdaptedTable if hasattr(base, "num_embeddings") else _AdaptedLinear
+            adapted = kind(base, update, dtype, device_of(name))
+            if merge and type(base) is nn.Linear and not base.weight.is_meta and f"{name}.weight" not in tied:
+                base.weight.data = adapted.weight  # type: ignore[assignment]
+            else:
+                model.set_submodule(name, adapted)
+
+
+def open_adapter(folder: Path) -> Adapter:
+    config, weights = adapter_files(folder)
+    settings = read_json(config)
+    if (kind := settings.get("peft_type") or "LORA") != "LORA":
+        raise _unsupported(str(kind))
+    if name := next((name for name in _UNSUPPORTED if settings.get(name)), None):
+        raise _unsupported(name)
+    if str(start := settings.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
+        raise _unsupported(f"init_lora_weights={start}")
+
+    parts: dict[str, dict[str, Stored]] = defaultdict(dict)
+    replacements = {}
+    is_preview = weights.suffix == ".bin" and not weights.stat().st_size
+    for name, tensor in open_tensors([] if is_preview else [weights]).items():
+        name = name.removeprefix("base_model.model.")
+        if part := _PART.fullmatch(name):
+            parts[part[1]][part[2]] = tensor
+        else:
+            replacements[name.replace(".base_layer.", ".")] = tensor
+    if not (parts or replacements or is_preview):
+        raise _misfit(f"{weights.name} is empty")
+    return Adapter({name: _update(name, own, settings) for name, own in parts.items()}, replacements)
+
+
+class _Adapted(nn.Module):
+    def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Buffer(update.down.read().to(device, dtype, copy=True))
+        self.up = nn.Buffer((update.up.read().float() * update.scale).to(device, dtype))
+
+
+class _AdaptedLinear(_Adapted):
+    def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(base, update, dtype, device)
+        self.out_features, self.in_features = len(self.up), self.down.shape[1]
+        self.bias = getattr(base, "bias", None)
+        self.gains: Tensor | None = None
+        if update.magnitudes:
+            self.gains = (update.magnitudes.read().to(device) / self._updated().norm(dim=1)).to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.base(x)
+        out = out + nn.functional.linear(nn.functional.linear(x.to(out.device), self.down), self.up)
+        if self.gains is None:
+            return out
+        bias: Tensor | int = 0 if self.bias is None else self.bias
+        return (out - bias) * self.gains + bias
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For a model that reads a layer's weights instead of calling it."""
+        return (self._updated() * (1 if self.gains is None else self.gains[:, None])).to(self.up.dtype)
+
+    def _updated(self) -> Tensor:
+        own: Tensor = self.base.unpack() if hasattr(self.base, "unpack") else self.base.weight
+        return (own.T if isinstance(self.base, Conv1D) else own).float() + self.up.float() @ self.down.float()
+
+
+class _AdaptedTable(_Adapted):
+    @cached_property
+    def _scale(self) -> float:
+        """Gemma's embedding scales its rows."""
+        return float(getattr(self.base, "embed_scale", None) or 1)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows: Tensor = self.base(ids)
+        change = nn.functional.linear(self.down.T[ids.to(rows.device)], self.up)
+        return rows + change * self._scale
+
+
+def _update(name: str, parts: Mapping[str, Stored], settings: Mapping[str, Any]) -> Update:
+    down, up = parts.get("A"), parts.get("B")
+    if not (down and up and len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1]):
+        raise _misfit(f"{name} lacks a matching pair of matrices")
+    try:
+        patterns = settings.get("alpha_pattern") or {}
+        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        scale = next(alphas, settings.get("lora_alpha", 8)) / up.shape[1] ** (
+            0.5 if settings.get("use_rslora") else 1
+        )
+    except (AttributeError, TypeError, ZeroDivisionError, re.error) as error:
+        raise _misfit(f"its lora_alpha or alpha_pattern is malformed ({error})") from error
+    return Update(down, up, scale, parts.get("magnitude_vector"))
+
+
+def _renamed(items: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    """An adapter may have been trained on the language model inside a wrapper, or alone."""
+    names = {language_name(name): name for name in known}
+    renamed = {}
+    for name, item in items.items():
+        if own := names.get(language_name(name)):
+            renamed[own] = item
+        elif not _TOWER.search(name):
+            raise _misfit(f"the base model has no {name}")
+    return renamed
+
+
+def _unsupported(feature: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"the adapter uses {feature}, which is not supported; merge it into its base with PEFT"
+    )
+
+
+def _misfit(reason: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"the adapter cannot be applied: {reason}; check its base model, or merge it with PEFT"
+    )

@@ -1,0 +1,133 @@
+"""Opens a GGUF model: its settings, its tensors and its tokenizer."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from tokenizers import pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from runner.checkpoint.files import damaged
+from runner.checkpoint.formats.coded import Source, coded
+from runner.checkpoint.formats.gguf import blocks
+from runner.checkpoint.formats.gguf.config import read_settings, require_architecture
+from runner.checkpoint.formats.gguf.header import Header, TensorEntry, read_header
+from runner.checkpoint.formats.gguf.names import rename
+from runner.checkpoint.tensors import Stored, stored_at
+from runner.errors import ModelLoadError
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# A file has room for three end tokens and often states one, so readers know the others by their text.
+_TURN_ENDS = {
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+}
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+
+
+class GgufModel:
+    """Only headers are read. Raises ModelLoadError if they cannot be served or a file is cut short."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._path = files[0]
+        self._stored: dict[str, Stored] = {}
+        self._kinds: dict[str, gguf.GGMLQuantizationType] = {}
+        self._metadata: dict[str, Any] = {}
+        for path in files:
+            try:
+                self._add(path)
+            except (ValueError, OSError) as error:
+                raise damaged(path, error) from error
+        self.is_quantised = any(kind.name not in _FLOATS for kind in self._kinds.values())
+        try:
+            self.settings = read_settings(self._metadata, self._stored)
+            self.generation = self._generation()
+        except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelLoadError(
+                f"{self._path.name} does not describe a whole model (it lacks or misstates {error}); "
+                "choose another copy of it"
+            ) from error
+
+    def tensors(self, skeleton: Any) -> dict[str, Source]:
+        """By the names that `skeleton` has for them."""
+        sources: dict[str, Source] = dict(self._stored)
+        for name, kind in self._kinds.items():
+            if kind.name not in _FLOATS:
+                stored = self._stored[name]
+                sources[name] = coded({"": stored}, blocks.decoder(kind), stacked=len(stored.shape) > 3)
+        kinds = Counter(kind.name for kind in self._kinds.values())
+        if widened := [
+            f"{count} of {kind}" for kind, count in kinds.items() if kind not in _FLOATS | blocks.KEPT
+        ]:
+            logger.warning(
+                "Widening matrices to 16 bits (%s): types of 4 to 8 bits, such as Q4_K_M, take less memory",
+                ", ".join(widened),
+            )
+        return rename(self._metadata["general.architecture"], sources, skeleton)
+
+    def tokenizer(self) -> Any:
+        tokenizer = PreTrainedTokenizerFast(gguf_file=self._path.name, name_or_path=str(self._path.parent))
+        if self._metadata.get("tokenizer.ggml.pre") in ("smollm", "starcoder", "command-r"):
+            backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(individual_digits=True)
+            backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+        prefix = "tokenizer.chat_template."
+        named = {key.removeprefix(prefix): it for key, it in self._metadata.items() if key.startswith(prefix)}
+        if named and tokenizer.chat_template:
+            tokenizer.chat_template = {"default": tokenizer.chat_template, **named}
+        return tokenizer
+
+    def _add(self, path: Path) -> None:
+        with path.open("rb") as file:
+            header = read_header(file.read)
+        require_readable(header)
+        self._metadata = header.metadata | self._metadata
+        size = path.stat().st_size
+        for name, entry in header.entries.items():
+            self._kinds[name] = gguf.GGMLQuantizationType(entry.kind)
+            stored = self._stored[name] = _stored(path, entry)
+            if entry.offset + stored.nbytes > size:
+                raise ValueError(f"it ends before {name}")
+
+    def _generation(self) -> dict[str, Any]:
+        """The contents of a generation_config.json."""
+        metadata, tokens = self._metadata, self._metadata["tokenizer.ggml.tokens"]
+        texts = _TURN_ENDS - {"<|end|>"} if "<|return|>" in tokens else _TURN_ENDS  # There it ends a thought.
+        kinds = metadata.get("tokenizer.ggml.token_type") or [gguf.TokenType.CONTROL] * len(tokens)
+        ends = {at for at, text in enumerate(tokens) if text in texts and kinds[at] != gguf.TokenType.NORMAL}
+        ends |= set(_present(metadata, "tokenizer.ggml.{}_token_id", ("eos", "eot", "eom")).values())
+        sampling = _present(metadata, "general.sampling.{}", list(_SAMPLING))
+        return {"eos_token_id": sorted(ends)} | {_SAMPLING[name]: value for name, value in sampling.items()}
+
+
+def require_readable(header: Header) -> None:
+    """Refuse by name an architecture or a type of tensor that cannot be read."""
+    if not header.metadata.get("split.no"):
+        if (kind := header.metadata.get("general.type", "model")) == "adapter":
+            raise ModelLoadError(f"this GGUF file is an {kind}, not a model; use PEFT's folder of it instead")
+        require_architecture(str(header.metadata.get("general.architecture")))
+    known = {kind.value: kind for kind in gguf.GGMLQuantizationType}
+    for number in {entry.kind for entry in header.entries.values()}:
+        kind = known.get(number)
+        if kind is None or not (kind.name in _FLOATS or blocks.can_decode(kind)):
+            name = f"number {number}" if kind is None else kind.name
+            raise ModelLoadError(f"GGUF tensors of type {name} cannot be read; choose a copy such as Q4_K_M")
+
+
+def _present(metadata: Mapping[str, Any], pattern: str, names: Sequence[str]) -> dict[str, Any]:
+    return {name: metadata[pattern.format(name)] for name in names if pattern.format(name) in metadata}
+
+
+def _stored(path: Path, entry: TensorEntry) -> Stored:
+    """Floats as they are; anything else as [..., blocks, bytes of a block]."""
+    kind = gguf.GGMLQuantizationType(entry.kind)
+    shape, dtype = entry.shape, _FLOATS.get(kind.name, torch.uint8)
+    if dtype == torch.uint8:
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        shape = (*(shape[:-1] or (1,)), shape[-1] // weights, size)
+    return stored_at(path, entry.offset, shape, dtype)

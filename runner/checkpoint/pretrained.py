@@ -1,0 +1,120 @@
+"""Read a model's configuration and tokenizer with transformers: quietly, and with short errors."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.utils import logging as transformers_logging
+
+from runner.checkpoint.files import read_json, summary
+from runner.checkpoint.vision import drop_towers, has_tower
+from runner.errors import ModelLoadError
+
+_CHATTY_LIBRARIES = ("transformers", "accelerate", "bitsandbytes", "huggingface_hub")
+_TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which its file takes for granted
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hold back progress bars and advice meant for a notebook. What matters is raised or logged by us."""
+    loggers = [logging.getLogger(name) for name in _CHATTY_LIBRARIES]
+    levels = [logger.level for logger in loggers]
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    with reading("configuration", folder):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def make_config(settings: Mapping[str, Any], source: Path) -> Any:
+    with reading("configuration", source):
+        return AutoConfig.for_model(**settings, name_or_path=str(source))
+
+
+def read_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+    settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if (folder / "tekken.json").is_file():
+        settings["mistral_format"] = False  # Mistral's own class has no `tokenizers` backend.
+        if not (folder / "tokenizer.json").is_file():
+            stated = read_json(folder / "tokenizer_config.json")
+            settings |= {name: value for name, value in _TEKKEN.items() if name not in stated}
+    with reading("tokenizer", folder):
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **settings)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelLoadError("the model's tokenizer has no tokenizer.json; choose a copy that has one")
+    if not tokenizer.chat_template:  # where a model that takes images keeps it
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = False) -> Any:
+    """The model in float32, with its parameters on the meta device.
+
+    Unless `as_stored`, it has no towers, and does not tell transformers that its files are quantised.
+    """
+    config = deepcopy(config)
+    for part in () if as_stored else (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    with reading("architecture", config.name_or_path):
+        with init_empty_weights(include_buffers=False):
+            skeleton = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        skeleton.tie_weights()
+        skeleton.config.name_or_path = config.name_or_path  # which a part of the configuration may lack
+        if not as_stored:
+            drop_towers(skeleton)
+    return skeleton
+
+
+@contextmanager
+def reading(part: str, source: str | Path) -> Iterator[None]:
+    """Turn whatever a library raises into one line."""
+    try:
+        yield
+    except ModelLoadError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(_explain(error, part, source)) from error
+
+
+def _explain(error: Exception, part: str, source: str | Path) -> str:
+    text = str(error)
+    if "trust_remote_code" in text:
+        return "the model runs code from its own repository; if you trust it, set TRUST_REMOTE_CODE=true"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return (
+            "memory ran out while loading; set QUANTIZATION to int8 or int4, or lower MAX_MEMORY to offload"
+        )
+    if isinstance(error, ImportError):
+        return f"the model needs a package that is not installed: {summary(error)}"
+    if "does not recognize this architecture" in text or "Unrecognized configuration class" in text:
+        return (
+            f"transformers {transformers.__version__} has no text-generation model of this type; "
+            "choose a causal language model, or upgrade transformers"
+        )
+    return f"cannot read the {part} in {source} ({summary(error)}); if damaged, download the model again"

@@ -1,1 +1,0 @@
-"""Finds, downloads and reads a model's files."""

@@ -1,0 +1,83 @@
+"""Runs a layer's experts as two grouped products, through transformers' interface for experts."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from runner.kernels.matrix import Matrix, Routes
+from runner.kernels.weights import Weights
+from runner.model.layers.packed import PackedModule
+
+_IMPLEMENTATION = "llm_runner"
+
+
+def expert_projections(module: nn.Module) -> tuple[str, str] | None:
+    """The names of its up and down projections' parameters, if `module` is a layer's experts."""
+    up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    held = dict(module.named_parameters(recurse=False))
+    if not all(name in held and held[name].ndim == 3 for name in (up, "down_proj")):
+        return None
+    return (up, "down_proj") if _has_interface(module) or _takes_all_tokens(module) else None
+
+
+def expert_weights(module: nn.Module, tensor: Tensor, bias: Tensor | None = None) -> list[Weights]:
+    """Views of each expert in one of `module`'s projections, which is laid out as `module` holds it."""
+    tensor = tensor.mT if getattr(module, "is_transposed", True) else tensor
+    biases: Sequence[Tensor | None] = [None] * len(tensor) if bias is None else bias.unbind()
+    return [Weights(*pair) for pair in zip(tensor.unbind(), biases, strict=True)]
+
+
+def packed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
+    """What to put in the place of `module`. The matrices hold the biases too, and `up` the gates."""
+    if not _has_interface(module):
+        return _ExpertsOverAllTokens(up, down, module.act_fn)
+    packed: nn.Module = copy.copy(module)
+    packed._modules = module._modules | {"up": PackedModule(up), "down": PackedModule(down)}
+    replaced = {f"{name}{end}" for name in expert_projections(module) or () for end in ("", "_bias")}
+    packed._parameters = {name: it for name, it in module._parameters.items() if name not in replaced}
+    # A copy, and not through its setter: other layers, offloaded ones for example, keep their own way.
+    config = packed.config = copy.copy(module.config)
+    config._experts_implementation_internal = _IMPLEMENTATION
+    return packed
+
+
+def _forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    routes = Routes(top_k_index, module.up.matrix.count)
+    inner = module.up.matrix.multiply_routed(hidden, routes)
+    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    out: Tensor = module.down.matrix.multiply_routed(inner, routes)
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out, top_k_index.flatten())
+    return (out.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(dim=1).to(hidden.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
+
+
+class _ExpertsOverAllTokens(nn.Module):
+    """As in Llama 4, each expert is given every token, scaled by its score. Rows of zeros are skipped."""
+
+    def __init__(self, up: Matrix, down: Matrix, activation: nn.Module) -> None:
+        super().__init__()
+        self.up, self.down, self.act_fn = PackedModule(up), PackedModule(down), activation
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        count = self.up.matrix.count
+        chosen = hidden.any(dim=-1).view(count, -1)
+        experts = torch.arange(count, device=hidden.device)[:, None]
+        routes = Routes(experts.where(chosen, count).view(-1, 1), count)
+        gate, up = self.up.matrix.multiply_routed(hidden, routes).chunk(2, dim=-1)
+        return self.down.matrix.multiply_routed(up * self.act_fn(gate), routes)
+
+
+def _has_interface(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def _takes_all_tokens(module: nn.Module) -> bool:
+    is_gated = hasattr(module, "act_fn") and len(list(module.parameters())) == 2
+    return is_gated and type(module).forward.__code__.co_argcount == 2

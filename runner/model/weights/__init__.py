@@ -1,0 +1,1 @@
+"""Builds the model in memory from a checkpoint, packing each matrix as it is read."""
