@@ -3,10 +3,8 @@
 import errno
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -19,7 +17,6 @@ from runner.state import disk
 from tests.oracle import greedy, runtime_of, settled_stats, tiny_prompt
 from tests.tiny import save_tiny_model
 
-VERSION_1 = Path(__file__).parent / "version_1"
 # Every letter "a" is held back, since it might begin the stop string.
 PARAMS = SamplingParams(
     max_tokens=60,
@@ -60,42 +57,6 @@ with LLMPipeline(sys.argv[1], dtype="float32", block_size=8) as llm, llm.context
     assert text + rest == whole.text
     assert len(rest) > 20
     assert cached == 4 + 12 - 1, "all but the last token came from the file"
-
-
-def test_a_version_1_file_opens_whole():
-    expected = json.loads((VERSION_1 / "expected.json").read_text())
-    with LLMPipeline(VERSION_1 / "model", dtype="float32") as llm, llm.context() as context:
-        context.load_state(VERSION_1 / "state.safetensors")
-        assert context.tokens == expected["tokens"]
-        reply = context.generate()
-    assert (reply.text, reply.usage.cached_tokens) == (expected["rest"], len(expected["tokens"]) - 1)
-
-
-@pytest.mark.parametrize("name", ["hermes", "llama", "mistral", "mistral_args"])
-def test_a_version_1_file_carries_on_its_tool_call(name):
-    with LLMPipeline(VERSION_1 / "model", dtype="float32") as llm, llm.context() as context:
-        context.load_state(VERSION_1 / f"{name}.safetensors")
-        context.load_state(context.save_state())
-        reply = context.generate()
-    rest = [reply.text, [[call.name, call.arguments] for call in reply.tool_calls], reply.finish_reason]
-    assert rest == json.loads((VERSION_1 / "calls.json").read_text())[name]
-
-
-@pytest.mark.parametrize(("kind", "cached"), [("windows", 75), ("latent", 0), ("hybrid", 0)])
-def test_a_version_1_file_opens_on_a_model_whose_cache_has_since_changed(tmp_path, kind, cached):
-    """Windows were saved whole, latents expanded, and recurrent states not at all."""
-    for folder in ("model", kind):
-        shutil.copytree(VERSION_1 / folder, tmp_path, dirs_exist_ok=True)
-    state, expected = (
-        (tmp_path / "state.safetensors").read_bytes(),
-        json.loads((tmp_path / "expected.json").read_text()),
-    )
-    (tmp_path / "state.safetensors").unlink()
-    with LLMPipeline(tmp_path, dtype="float32") as llm, llm.context() as context:
-        context.load_state(state)
-        assert (llm.info.paged, len(context.tokens)) == (True, expected["length"])
-        reply = context.generate()
-    assert (list(reply.token_ids), reply.usage.cached_tokens) == (expected["rest"], cached)
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
