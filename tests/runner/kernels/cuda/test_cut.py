@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from runner.kernels.cut import reference_cut
+from tests.runner.kernels.cuda.without_gpu import CAPABILITIES
 
 AMOUNTS = {True: [1, 2, 40, 2999, 7, 3000], False: [0, 0.3, 0.9, 0.999, 0.5, 0.95]}
 
@@ -37,7 +38,7 @@ def launch():
             triton_cut(torch.empty(rows, vocab), torch.empty(rows, 1, dtype=torch.float64), count=count)
 
 
-@pytest.mark.parametrize("capability", [75, 86, 90])
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_cut_compiles_once_for_counts_and_once_for_shares(compiled, capability):
     assert [binary[0] for binary in compiled(capability, launch)] == ["cut_rows"] * 2
 

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
-CAPABILITIES = (75, 86, 90)
-SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+# The most shared memory that a program may take on Turing, Ampere, Ada, Hopper and consumer Blackwell.
+SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+CAPABILITIES = tuple(SHARED_BYTES)
 
 
 class Binary(NamedTuple):
@@ -68,7 +69,7 @@ def _mend_loop_bounds():
 def compile_launches(capability, function, *arguments):
     """Call `function`, compiling its launches for a card in place of running them.
 
-    Returns each distinct `Binary` that the launches need.
+    Returns each distinct `Binary` that the launches need. Each must fit the card's shared memory.
     """
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
@@ -83,9 +84,11 @@ def compile_launches(capability, function, *arguments):
 
     def compile_only(self, *args, warmup, **kwargs):
         binary = launch(self, *args, warmup=True, **kwargs)
+        shared = binary.metadata.shared
+        assert shared <= SHARED_BYTES[capability], f"{binary.name} takes {shared} bytes on sm_{capability}"
         if binary.hash not in binaries:
             loads_ahead = "cp.async" in binary.asm["ptx"]
-            binaries[binary.hash] = Binary(binary.name, binary.metadata.shared, _spilled(binary), loads_ahead)
+            binaries[binary.hash] = Binary(binary.name, shared, _spilled(binary), loads_ahead)
 
     with (
         patch.object(JITFunction, "run", compile_only),
