@@ -9,7 +9,6 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
 from app.http.errors import handle_errors
-from app.http.middleware import RequestMiddleware
 from app.http.openapi import describe_bodies
 from app.network.heartbeats import registered
 from app.network.messages import availability
@@ -19,6 +18,7 @@ from app.routes.anthropic import route as anthropic
 from app.routes.livepeer import route as livepeer
 from app.routes.openai import route as openai
 from app.routes.responses import route as responses
+from app.serving.middleware import RequestMiddleware
 from app.serving.shutdown import Shutdown
 from app.serving.slot_files import SlotFolder
 from app.serving.worker import Worker

@@ -9,7 +9,6 @@ from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBea
 from pydantic import SecretStr
 
 from app.http.errors import ApiError
-from app.serving.worker import CurrentWorker
 from app.settings import Settings
 
 SESSION_HEADER = "Livepeer-Session-Id"
@@ -43,12 +42,11 @@ class Caller:
 
 async def authenticate(
     request: Request,
-    worker: CurrentWorker,
     credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
     api_key: Annotated[str | None, Depends(_api_key)],
 ) -> Caller:
     tokens = [token.strip() for token in (credentials and credentials.credentials, api_key) if token]
-    caller = Caller(worker.settings, tokens, request.headers.get(SESSION_HEADER))
+    caller = Caller(request.app.state.worker.settings, tokens, request.headers.get(SESSION_HEADER))
     if not caller.is_allowed:
         raise _unauthorized("the bearer token is missing or wrong; send Authorization: Bearer <AUTH_TOKEN>")
     return caller

@@ -16,8 +16,8 @@ import runner
 from app.http import sse
 from app.http.body import hang_up
 from app.http.errors import ApiError, as_api_error
-from app.http.middleware import RequestRecord
 from app.http.pacing import apart, is_large, logprob_count, paced
+from app.http.record import RequestRecord
 from app.serving.generation import Generation, GenerationRequest, admitted
 from app.serving.worker import Worker
 from runner import Chunk, Usage

@@ -13,7 +13,7 @@ from itertools import takewhile
 
 import runner
 from app.http.errors import ApiError
-from app.http.middleware import RequestRecord
+from app.http.record import RequestRecord
 from app.serving.gate import Permit
 from app.serving.worker import Worker
 from runner import Chunk, GenerationError, OverloadedError, Prompt, SamplingParams, Usage

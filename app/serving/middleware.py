@@ -2,10 +2,7 @@
 
 import logging
 import re
-import time
 import uuid
-from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import Request
@@ -14,53 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.http.auth import SESSION_HEADER
 from app.http.errors import HUNG_UP, error_response
+from app.http.record import RequestRecord
 from app.serving.worker import Worker
-from runner import Usage
 
 logger = logging.getLogger("app.requests")
 
 _SAFE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
-_FIELD_NAME = re.compile(r"\w{1,64}", re.ASCII)  # the rest of a field's path may hold the client's own keys
 _POLLED = {"/health", "/ready", "/metrics", "/capacity", "/status", "/hardware/stats"}
-
-
-@dataclass
-class RequestRecord:
-    """What is known of one request. It holds no text of the client's but the id."""
-
-    id: str
-    arrived: float = field(default_factory=time.monotonic)
-    status: int = HUNG_UP  # until a reply starts
-    refusal: str | None = None
-    field_at_fault: str | None = None
-    ending: str | None = None  # how a reply ended early: "failed", "cancelled" or "stalled"
-    usage: Usage | None = None
-    queue_seconds: float | None = None
-    first_token_seconds: float | None = None
-
-    @property
-    def outcome(self) -> str:
-        if self.refusal:
-            return "refused"
-        if self.ending or self.status == HUNG_UP:
-            return self.ending or "cancelled"
-        if self.status in (401, 403):
-            return "unauthorized"
-        return "ok" if self.status < 400 else "invalid" if self.status < 500 else "failed"
-
-    def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"status": self.status, "outcome": self.outcome}
-        if name := _FIELD_NAME.match(self.field_at_fault or ""):
-            fields["field"] = name[0]
-        if self.usage:
-            names = ("prompt_tokens", "cached_tokens", "completion_tokens")
-            fields |= {name: getattr(self.usage, name) for name in names}
-        seconds = {
-            "queue_ms": self.queue_seconds,
-            "first_token_ms": self.first_token_seconds,
-            "total_ms": time.monotonic() - self.arrived,
-        }
-        return fields | {name: round(value * 1000, 1) for name, value in seconds.items() if value is not None}
 
 
 class RequestMiddleware:
