@@ -912,7 +912,7 @@ paths:
       tags:
       - System
       summary: Capacity
-      description: The gate's limit, what is in flight and what is free.
+      description: The gate's limit, what is in flight, what is free and what waits.
       operationId: capacity
       responses:
         '200':
@@ -1059,7 +1059,15 @@ components:
         free:
           type: integer
           title: Free
-          description: 0 also while the worker is not ready, or its promised speed leaves no room.
+          description: 0 also while the worker is not ready, others wait, or the speed promise leaves no room.
+        queued:
+          type: integer
+          title: Queued
+          description: Requests that wait for admission.
+        queue_seconds:
+          type: number
+          title: Queue Seconds
+          description: How long each may wait.
         min_tokens_per_second:
           anyOf:
           - type: number
@@ -1070,6 +1078,8 @@ components:
       - capacity
       - in_flight
       - free
+      - queued
+      - queue_seconds
       - min_tokens_per_second
       title: Capacity
     ChatChoice:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import uvicorn
@@ -84,6 +84,7 @@ def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:
     configure_logging(settings)
     if settings.tensor_parallel_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]):
         _serve_rank(settings)
+    _raise_open_file_limit()
     app = create_app(settings)
     server, listener = make_server(app, settings), listen(settings)
     host = f"[{settings.host.strip('[]')}]" if listener.family == socket.AF_INET6 else settings.host
@@ -102,6 +103,17 @@ def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:
         logging.shutdown()
         os._exit(status)
     sys.exit(status)
+
+
+def _raise_open_file_limit() -> None:
+    """Each client holds a descriptor while it waits, and a shell's usual limit is 1,024."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports a hard limit that it does not allow
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _serve_rank(settings: Settings) -> NoReturn:

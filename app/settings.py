@@ -73,6 +73,7 @@ class ServerSettings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
     capacity: PositiveInt = _setting(32, "Most sequences admitted at once, running or waiting.")
     min_tokens_per_second: types.Positive | None = _setting(None, "The speed promised to each stream.")
+    queue_seconds: types.NonNegative = _setting(0.0, "How long a request may wait for room; 0: not at all.")
     overload_status: types.OverloadStatus = _setting(503, "A refusal's status: 503 or 500.")
     auth_token: SecretStr | None = _setting(None, "The bearer token that clients must send.")
     admin_token: SecretStr | None = _setting(None, "The bearer token for id_slot and slot actions.")
@@ -108,6 +109,8 @@ class LimitSettings(BaseSettings):
     receive_timeout_seconds: types.Positive = _setting(30.0, "Time to send the headers, and the body.")
     send_timeout_seconds: types.Positive = _setting(30.0, "How long a client may stop reading.")
     max_unread_chunks: PositiveInt = _setting(4096, "Chunks of a choice kept for a client that lags.")
+    max_queued_requests: PositiveInt = _setting(4096, "Requests that wait for room.")
+    max_queued_bytes: types.Size = _setting("512MiB", "The memory that their parsed bodies take.")
 
 
 class LivepeerSettings(BaseSettings):

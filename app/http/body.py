@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,15 +19,18 @@ from starlette.types import Receive
 from app.charsets import decode_text
 from app.http.errors import HUNG_UP, ApiError
 from app.http.json_text import parse_json
+from app.http.record import RequestRecord
 from app.settings import Settings
 
 Model = TypeVar("Model", bound=BaseModel)
+Result = TypeVar("Result")
 
 MULTIPART = "multipart/form-data"
 URL_ENCODED = "application/x-www-form-urlencoded"
 _PARSED_INLINE = 64 * 1024  # bytes; below this a thread costs more than the parsing
 _PARSER_THREAD = ThreadPoolExecutor(1, "parse")  # more would only take the GIL from the engine more often
 _REST_SECONDS_A_BYTE = 0.2 / 2**20  # before the next large body, while this one's prompt is prepared
+_BYTES_A_VALUE = 64  # about what a small Python object takes
 _MAX_FORM_FIELDS = 100
 _MAX_BARE_PERCENTS = 65_536
 _BARE_PERCENT = re.compile(rb"%(?![0-9A-Fa-f][0-9A-Fa-f])")  # as `curl -d 'prompt=100% sure'` sends
@@ -41,6 +44,7 @@ class Body:
     content_type: str
     settings: Settings
     receive: Receive
+    record: RequestRecord
 
     @property
     def is_form(self) -> bool:
@@ -62,6 +66,8 @@ class Body:
             fields = decode()
             if not isinstance(fields, dict):
                 raise ApiError(400, "the body must be a JSON object")
+            values = sum(map(self.data.count, b",[{"))
+            self.record.parsed_bytes = len(self.data) + _BYTES_A_VALUE * values
             try:
                 return model.model_validate(fields, context=self.settings)
             except ValidationError as error:
@@ -159,13 +165,29 @@ async def read_body(request: Request, settings: Settings, limit_name: str = "max
         raise ApiError(408, message, headers={"Connection": "close"}) from None
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "the client hung up") from None
-    return Body(bytes(data), request.headers.get("content-type", ""), settings, request.receive)
+    content_type = request.headers.get("content-type", "")
+    return Body(bytes(data), content_type, settings, request.receive, request.state.record)
 
 
 async def hang_up(receive: Receive) -> None:
     """Return once the client has left. Its body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Await `work`, and cancel it if the client leaves first."""
+    working = asyncio.create_task(work)
+    left = asyncio.create_task(hang_up(receive))
+    try:
+        await asyncio.wait((working, left), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        left.cancel()
+        if working.cancel():
+            await asyncio.wait((working,))
+    if working.cancelled():
+        raise ApiError(HUNG_UP, "the client hung up")
+    return working.result()
 
 
 def _unquote(value: bytes) -> bytes:

@@ -22,7 +22,9 @@ class RequestRecord:
     field_at_fault: str | None = None
     ending: str | None = None  # how a reply ended early: "failed", "cancelled" or "stalled"
     usage: Usage | None = None
-    queue_seconds: float | None = None
+    parsed_bytes: int = 0  # an estimate of the memory that its parsed body takes
+    gate_seconds: float = 0.0  # the wait for admission
+    queue_seconds: float | None = None  # then the wait for the engine's first step
     first_token_seconds: float | None = None
 
     @property
@@ -43,6 +45,7 @@ class RequestRecord:
             names = ("prompt_tokens", "cached_tokens", "completion_tokens")
             fields |= {name: getattr(self.usage, name) for name in names}
         seconds = {
+            "gate_ms": self.gate_seconds or None,
             "queue_ms": self.queue_seconds,
             "first_token_ms": self.first_token_seconds,
             "total_ms": time.monotonic() - self.arrived,

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from app.http.auth import Authenticated
-from app.http.body import read_body
+from app.http.body import read_body, while_connected
 from app.http.errors import ApiError, documented
 from app.http.openapi import request_body
 from app.routes.fields import example
@@ -96,15 +98,14 @@ async def act_on_slot(
     """Needs ADMIN_TOKEN. The slot counts as busy meanwhile. Erasing takes no body."""
     caller.require_admin(f"the slot action {action!r}")
     if action == "erase":
-        return await _erase(worker, id_slot)
+        return await _erase(request, worker, id_slot)
     folder: SlotFolder | None = request.app.state.slot_folder
     if folder is None:
         raise ApiError(
             400, "saving and restoring are off; start the worker with SLOT_SAVE_PATH set to a folder"
         )
     name = (await (await read_body(request, worker.settings)).as_json(SlotFile)).filename
-    with worker.admit(1, id_slot) as permit:
-        await worker.pipeline()
+    async with _holding(request, worker, id_slot) as place:
         started = time.monotonic()
         work = folder.save if action == "save" else folder.restore
         loop = asyncio.get_running_loop()
@@ -112,15 +113,24 @@ async def act_on_slot(
         timings = {f"{action}_ms": round((time.monotonic() - started) * 1000, 3)}
         if action == "save":
             return SlotSaved(id_slot=id_slot, filename=name, n_saved=tokens, n_written=size, timings=timings)
-        worker.gate.mark_filled(permit.places[0])
+        worker.gate.mark_filled(place)
         return SlotRestored(id_slot=id_slot, filename=name, n_restored=tokens, n_read=size, timings=timings)
 
 
-async def _erase(worker: Worker, id_slot: int) -> SlotErased:
-    with worker.admit(1, id_slot) as permit:
+@asynccontextmanager
+async def _holding(request: Request, worker: Worker, id_slot: int) -> AsyncIterator[Place]:
+    """The slot's place, once the model has loaded. A client that leaves ends the wait, but not the action."""
+    async with AsyncExitStack() as held:
+        admission = held.enter_async_context(worker.admit(request.state.record, 1, id_slot))
+        permit = await while_connected(request.receive, admission)
         await worker.pipeline()
+        yield permit.places[0]
+
+
+async def _erase(request: Request, worker: Worker, id_slot: int) -> SlotErased:
+    async with _holding(request, worker, id_slot) as place:
         tokens = await asyncio.to_thread(worker.slots[id_slot].erase)
-        worker.gate.mark_empty(permit.places[0])
+        worker.gate.mark_empty(place)
         return SlotErased(id_slot=id_slot, n_erased=tokens)
 
 

@@ -29,11 +29,13 @@ async def ready(worker: CurrentWorker) -> schemas.Readiness:
 
 @router.get("/capacity", operation_id="capacity")
 async def capacity(worker: CurrentWorker) -> schemas.Capacity:
-    """The gate's limit, what is in flight and what is free."""
+    """The gate's limit, what is in flight, what is free and what waits."""
     return schemas.Capacity(
         capacity=worker.gate.capacity,
         in_flight=worker.gate.in_flight,
         free=worker.free,
+        queued=worker.queued,
+        queue_seconds=worker.settings.queue_seconds,
         min_tokens_per_second=worker.settings.min_tokens_per_second,
     )
 

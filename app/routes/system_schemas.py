@@ -17,8 +17,10 @@ class Capacity(BaseModel):
     capacity: int = Field(description="The most sequences admitted at once.")
     in_flight: int
     free: int = Field(
-        description="0 also while the worker is not ready, or its promised speed leaves no room."
+        description="0 also while the worker is not ready, others wait, or the speed promise leaves no room."
     )
+    queued: int = Field(description="Requests that wait for admission.")
+    queue_seconds: float = Field(description="How long each may wait.")
     min_tokens_per_second: float | None
 
 

@@ -68,22 +68,13 @@ class Generation:
 
     async def start(self) -> None:
         """Check every prompt, then submit them all. Whatever this raises comes before any reply."""
-        worker, n = self._worker, self._job.params.n
-        if not self.llm.has_room():
-            raise worker.refusal(
-                "speed", "another stream would slow the rest too much", self.llm.retry_after()
-            )
+        worker = self._worker
+        await worker.within_promise(self._record, self._check_room)  # spares a busy worker the tokenising
         try:
             requests = await asyncio.get_running_loop().run_in_executor(worker.prompt_threads, self._prepare)
-            if worker.cut_off:
-                raise worker.refusal("draining", "the worker is shutting down")
-            self._streams = self.llm.submit_all(requests, max_unread=worker.settings.max_unread_chunks * n)
         except OverloadedError as error:
             raise worker.refusal("speed", str(error), error.retry_after) from None
-        worker.streams.update(self._streams)
-        for index, place in enumerate(self._permit.places):
-            worker.slots[place.id].assign(self._streams[index // n], index % n)
-            worker.gate.mark_filled(place)
+        await worker.within_promise(self._record, partial(self._submit, requests))
 
     async def run(self, deliver: Deliver) -> None:
         """Hand over the chunks as they gather. Raises `GenerationError` unless every choice ends properly."""
@@ -123,6 +114,20 @@ class Generation:
             metrics.request_seconds.observe(time.monotonic() - record.arrived)
         if record.queue_seconds is not None:
             metrics.queue_seconds.observe(record.queue_seconds)
+
+    def _check_room(self) -> None:
+        if not self.llm.has_room():
+            raise OverloadedError("another stream would slow the rest too much")
+
+    def _submit(self, requests: list[runner.Request]) -> None:
+        worker, n = self._worker, self._job.params.n
+        if worker.cut_off:
+            raise worker.refusal("draining", "the worker is shutting down")
+        self._streams = self.llm.submit_all(requests, max_unread=worker.settings.max_unread_chunks * n)
+        worker.streams.update(self._streams)
+        for index, place in enumerate(self._permit.places):
+            worker.slots[place.id].assign(self._streams[index // n], index % n)
+            worker.gate.mark_filled(place)
 
     def _prepare(self) -> list[runner.Request]:
         job, params = self._job, self._job.params
@@ -192,7 +197,7 @@ async def admitted(
     worker: Worker, job: GenerationRequest, record: RequestRecord
 ) -> AsyncIterator[Generation]:
     """Pass the gate and start generating. However the block ends, nothing stays held."""
-    with worker.admit(job.choices, job.slot_id) as permit:
+    async with worker.admit(record, job.choices, job.slot_id) as permit:
         generation = Generation(worker, await worker.pipeline(), job, permit, record)
         try:
             await generation.start()

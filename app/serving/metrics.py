@@ -12,7 +12,7 @@ from runner import EngineStats
 _PREFIX = "llm_runner_"
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
-_REFUSAL_REASONS = ("capacity", "speed", "slot", "draining")
+_REFUSAL_REASONS = ("capacity", "speed", "slot", "queue", "draining")
 _ENGINE_COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
     "cached_tokens": "Prompt tokens that came from the prefix cache.",
@@ -31,6 +31,8 @@ class WorkerLoad:
     ready: bool
     capacity: int
     in_flight: int
+    queued: int
+    queued_bytes: int
     engine: EngineStats
 
     @property
@@ -46,6 +48,7 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.requests = self._counter("requests", "Requests that have ended.", "route", "outcome")
         self.refusals = self._counter("refusals", "Requests that the gate turned away.", "reason")
+        self.gate_seconds = self._histogram("gate_seconds", "The wait for admission.", _WAITS)
         self.queue_seconds = self._histogram("queue_seconds", "From submission to the first step.", _WAITS)
         self.first_token_seconds = self._histogram("first_token_seconds", "From arrival to a token.", _WAITS)
         self.token_gap_seconds = self._histogram("token_gap_seconds", "Between a choice's chunks.", _GAPS)
@@ -66,6 +69,8 @@ class Metrics(Collector):
             ("capacity", "Places at the gate.", load.capacity),
             ("in_flight", "Places taken.", load.in_flight),
             ("occupancy", "The share of places taken.", load.in_flight / load.capacity),
+            ("queued", "Requests that wait for admission.", load.queued),
+            ("queued_bytes", "The memory that their parsed bodies take.", load.queued_bytes),
             ("batch_size", "Sequences in the latest step.", engine.batch_size),
             ("sequences_running", "Sequences that the engine is advancing.", engine.running),
             ("sequences_waiting", "Sequences that wait for the engine.", engine.waiting),

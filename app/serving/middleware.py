@@ -63,6 +63,8 @@ class RequestMiddleware:
             self._worker.metrics.requests.labels(route, record.outcome).inc()
         if record.refusal:
             self._worker.metrics.refusals.labels(record.refusal).inc()
+        if record.gate_seconds:
+            self._worker.metrics.gate_seconds.observe(record.gate_seconds)
         if logger.isEnabledFor(level):
             fields = {"request_id": record.id, "method": scope["method"], "path": quote(scope["path"][:200])}
             logger.log(level, "request", extra={"fields": fields | record.fields()})

@@ -8,7 +8,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
@@ -16,8 +16,10 @@ from fastapi import Depends, Request
 
 import runner
 from app.http.errors import ApiError, RefusedError
-from app.serving.gate import Gate, Permit
+from app.http.record import RequestRecord
+from app.serving.gate import Gate, NoRoomError, Permit
 from app.serving.metrics import Metrics, WorkerLoad
+from app.serving.wait_queue import WaitQueue, shutting_down
 from app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,11 @@ class Worker:
         self.settings = settings
         self.model_name = settings.model_name
         self.started_at = int(time.time())
-        self.gate = Gate(settings.capacity, settings.overload_status)
+        # A request waits first for its places, and then, holding them, for the speed promise.
+        self._place_queue = WaitQueue(settings)
+        self._speed_queue = WaitQueue(settings)
+        self._queues = (self._place_queue, self._speed_queue)
+        self.gate = Gate(settings.capacity, on_release=self._advance_queues)
         self.metrics = Metrics(self.load)
         self.llm: runner.LLMPipeline | None = None
         self.slots: list[runner.Slot] = []
@@ -79,12 +85,25 @@ class Worker:
     @property
     def free(self) -> int:
         """The places that a request could take now."""
-        return self.gate.free if self.ready and self.llm is not None and self.llm.has_room() else 0
+        if not self.ready or self.llm is None or not self.llm.has_room():
+            return 0
+        if any(queue.obstacle for queue in self._queues):
+            return 0
+        return self.gate.free
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, self._queues))
 
     def load(self) -> WorkerLoad:
         engine = self.llm.stats() if self.llm else runner.EngineStats()
         return WorkerLoad(
-            ready=self.ready, capacity=self.gate.capacity, in_flight=self.gate.in_flight, engine=engine
+            ready=self.ready,
+            capacity=self.gate.capacity,
+            in_flight=self.gate.in_flight,
+            queued=self.queued,
+            queued_bytes=sum(queue.held_bytes for queue in self._queues),
+            engine=engine,
         )
 
     def serves(self, name: str | None) -> bool:
@@ -92,12 +111,37 @@ class Worker:
         known = ("", self.model_name, self.settings.model_id, *self.settings.served_model_name)
         return (name or "").strip().casefold() in map(str.casefold, known)
 
-    def admit(self, count: int, slot_id: int | None = None) -> Permit:
-        """Take places at the gate, or refuse at once."""
-        self._check_alive()
-        if self.draining.is_set():
-            raise self.refusal("draining", "the worker is shutting down")
-        return self.gate.take(count, slot_id, self.llm.retry_after() if self.llm else 1.0)
+    @contextlib.asynccontextmanager
+    async def admit(self, record: RequestRecord, count: int, slot_id: int | None) -> AsyncIterator[Permit]:
+        """Hold places at the gate within the block. Waits for them if QUEUE_SECONDS allows, or refuses."""
+        self.gate.check(count, slot_id)
+        with contextlib.ExitStack() as held:
+
+            def take_places() -> Permit:
+                self._check_alive()
+                if self.draining.is_set():
+                    raise shutting_down()
+                return held.enter_context(self.gate.take(count, slot_id))
+
+            try:
+                permit = await self._place_queue.admit(record, take_places)
+            except NoRoomError as error:
+                raise self._refusal_for(error) from None
+            yield permit
+
+    async def within_promise(self, record: RequestRecord, submit: Callable[[], None]) -> None:
+        """Call `submit` until it stops raising `OverloadedError`, if QUEUE_SECONDS allows, or refuse."""
+
+        def try_submit() -> None:
+            try:
+                submit()
+            except runner.OverloadedError as error:
+                raise NoRoomError("speed", str(error)) from None
+
+        try:
+            await self._speed_queue.admit(record, try_submit)
+        except NoRoomError as error:
+            raise self._refusal_for(error) from None
 
     def refusal(self, reason: str, detail: str, retry_after: float = 1.0) -> RefusedError:
         return RefusedError(self.settings.overload_status, reason, detail, retry_after)
@@ -140,6 +184,8 @@ class Worker:
     async def drain(self) -> None:
         """Admit nothing more, give streams DRAIN_SECONDS, then end the rest with a final chunk."""
         self.draining.set()
+        for queue in self._queues:
+            queue.close()
         self._loading_over.set()
         if self.gate.in_flight:
             logger.info(
@@ -159,6 +205,15 @@ class Worker:
             threads.shutdown(wait=False, cancel_futures=True)
         if self.llm and not self.failure:  # a step that never returns would hold up the exit
             self.llm.close()
+
+    def _advance_queues(self) -> None:
+        for queue in self._queues:
+            queue.advance()
+
+    def _refusal_for(self, error: NoRoomError) -> RefusedError:
+        status = 503 if error.reason == "slot" else self.settings.overload_status
+        retry_after = self.llm.retry_after() if self.llm and error.reason != "draining" else 1.0
+        return RefusedError(status, error.reason, str(error), retry_after)
 
     async def _until_idle(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

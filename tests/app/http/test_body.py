@@ -12,6 +12,7 @@ from app.http import body as bodies
 from app.http.body import URL_ENCODED, Body
 from app.http.errors import ApiError
 from app.http.json_text import parse_json
+from app.http.record import RequestRecord
 from app.routes.livepeer.schemas import LLMForm
 from app.settings import Settings
 from tests.app.server import CHAT, HELLO, connect, metric, post_unread, serving
@@ -143,7 +144,9 @@ def test_an_agents_longest_conversation_is_within_the_limit_on_values():
 @given(st.lists(st.sampled_from(["%", "%41", "%c3%A9", "%5c", "%2B", "+", "\\", "x", "n", "=", "é", "\n"])))
 def test_form_is_decoded_as_the_standard_library_does(pieces):
     form = f"prompt=a{''.join(pieces)}z"
-    body = Body(form.encode(), URL_ENCODED, Settings.model_construct(), asyncio.Event().wait)
+    body = Body(
+        form.encode(), URL_ENCODED, Settings.model_construct(), asyncio.Event().wait, RequestRecord("id")
+    )
     assert asyncio.run(body.as_form(LLMForm)).prompt == parse_qsl(form)[0][1]
 
 

@@ -3,8 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from app.http.errors import RefusedError
-from app.serving.gate import Gate
+from app.serving.gate import Gate, NoRoomError
 from tests.app.server import CHAT, ENDLESS, HELLO, metric, post_unread, serving
 from tests.e2e.worker import wait_until
 
@@ -14,7 +13,7 @@ SHORT = {"messages": HELLO, "max_tokens": 2}
 def test_gate_takes_all_the_places_or_none():
     gate = Gate(3)
     gate.take(2)
-    with pytest.raises(RefusedError, match="2 of 3"):
+    with pytest.raises(NoRoomError, match="2 of 3"):
         gate.take(2)
     assert gate.free == 1
 
@@ -42,6 +41,8 @@ def test_n_counts_n_times_and_a_refusal_does_not_touch_the_model(server, monkeyp
             "capacity": 4,
             "in_flight": 3,
             "free": 1,
+            "queued": 0,
+            "queue_seconds": 0,
             "min_tokens_per_second": None,
         }
         assert metric(server, "occupancy") == 0.75
@@ -49,6 +50,7 @@ def test_n_counts_n_times_and_a_refusal_does_not_touch_the_model(server, monkeyp
         monkeypatch.delattr(type(server.worker.llm), "prepare")
         refused = server.http.post(CHAT, json=SHORT | {"n": 2, "stream": True})
     assert (refused.status_code, refused.json()["error"]["code"]) == (503, "insufficient_capacity")
+    assert "set QUEUE_SECONDS" in refused.json()["error"]["message"]
     assert int(refused.headers["retry-after"]) >= 1
     assert metric(server, 'refusals_total{reason="capacity"}') == refusals + 1
 
