@@ -1,22 +1,16 @@
 """All that is learnt from one chat template."""
 
 import logging
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from runner.text.learning import known
+from runner.text.learning.abilities import Abilities, learn_abilities
 from runner.text.learning.calls import learn_calls
 from runner.text.learning.probes import (
     ANSWER,
-    ASK,
-    CALL_IDS,
-    DESCRIPTION,
-    FUNCTIONS,
-    RESULT,
-    THOUGHT,
     Prober,
     calls,
     say,
@@ -24,8 +18,6 @@ from runner.text.learning.probes import (
 from runner.text.learning.shipped import ResponseTemplate
 from runner.text.learning.thinking import learn_switches, learn_thinking
 from runner.text.markup import TAG, shared_start
-from runner.text.prompt.fitting import Abilities
-from runner.text.prompt.messages import with_reasoning
 from runner.text.reply.format import ReplyFormat, Thinking
 from runner.text.tools.formats import HERMES, CallFormat
 
@@ -76,7 +68,7 @@ def learn(
         )
     tag = TAG.match(replies.calls[0].opener)
     is_taught = own is not None or shipped.has_calls or bool(tag and tag[0] in prober.source)
-    abilities = _abilities(
+    abilities = learn_abilities(
         prober, shows_calls=own is not None, is_taught=is_taught, as_text=as_text and bool(own)
     )
     abilities = replace(abilities, reasoning_in_block=carrier == "block")
@@ -116,31 +108,3 @@ def _answer_markup(prober: Prober, thinking: Thinking | None) -> tuple[str, str]
     if TAG.fullmatch(opener.strip()) and TAG.fullmatch(closer.strip()) and closer != after:
         return opener.lstrip(), closer
     return "", ""
-
-
-def _abilities(prober: Prober, *, shows_calls: bool, is_taught: bool, as_text: bool) -> Abilities:
-    first, later, answer = say("system", "Qsystem"), say("system", "Qlater"), say("assistant", ANSWER)
-    one, two = (calls(*[{}] * count, as_text=as_text) for count in (1, 2))
-    called = say("assistant", "", tool_calls=one) if shows_calls else answer
-    round_trip = [ASK, called, say("tool", RESULT, tool_call_id=CALL_IDS[0])]
-    long_id = say("assistant", "", tool_calls=[one[0] | {"id": "call_with_a_long_id"}])
-    tools = is_taught and prober.shows([ASK], DESCRIPTION)
-    results = (tools or shows_calls) and prober.shows(round_trip, RESULT)
-    return Abilities(
-        system=prober.shows([first, ASK], "Qsystem"),
-        later_system=prober.shows(
-            [first, later, ASK, answer, later | {"content": "Qlast"}, ASK], "Qsystem", "Qlater", "Qlast"
-        ),
-        system_without_question=not results or prober.shows([first, *round_trip], "Qsystem"),
-        roles=frozenset(re.findall(r"role\S*\s*==\s*['\"](\w+)", prober.source)),
-        any_role=prober.shows([ASK, answer, say("qrole", "Qother"), ASK], "Qother"),
-        tools=tools,
-        calls=shows_calls,
-        several_calls=prober.text([ASK, say("assistant", "", tool_calls=two)]).count(FUNCTIONS[1])
-        > prober.text([ASK, called]).count(FUNCTIONS[1]),
-        arguments_as_text=as_text,
-        long_ids=not shows_calls or prober.shows([ASK, long_id]),
-        text_with_reasoning=prober.shows([ASK, with_reasoning(called | {"content": ANSWER}, THOUGHT)]),
-        results=results,
-        question_after_result=prober.shows([*round_trip, ASK]),
-    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from runner.text.markup import atoms, shared_end, shared_start
-from runner.text.prompt.messages import Record
+from runner.text.records import Record
 
 QUESTION, ANSWER, THOUGHT, RESULT = "Qquestion", "Qanswer", "Qthought", "Qresult"
 FUNCTIONS, CALL_IDS = ("qfirst", "qsecond"), ("Qid0aaaaa", "Qid1bbbbb")  # Mistral's ids have nine characters

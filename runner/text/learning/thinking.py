@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from runner.text.learning.probes import ANSWER, ASK, FUNCTIONS, THOUGHT, Prober, calls, say
 from runner.text.markup import TAG, shared_start
-from runner.text.prompt.messages import with_reasoning
+from runner.text.records import with_reasoning
 from runner.text.reply.format import THINK, Thinking
 
 _VARIABLE = re.compile(r"\b\w*(?:think|reason)\w*\b")

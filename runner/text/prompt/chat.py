@@ -13,8 +13,9 @@ from runner.text.learning.dialect import Dialect
 from runner.text.learning.known import GRANITE_ANSWER
 from runner.text.prompt.control_tokens import ControlTokens
 from runner.text.prompt.fitting import describe_answer
-from runner.text.prompt.messages import Record, allowed_functions, clean_messages, clean_tools
+from runner.text.prompt.messages import allowed_functions, clean_messages, clean_tools
 from runner.text.prompt.template import ChatTemplate
+from runner.text.records import Record
 from runner.text.reply.format import ReplyFormat
 from runner.text.reply.grammar import reply_grammar
 from runner.text.tools.values import properties_of, types_of

@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from runner.errors import InvalidRequestError
-from runner.text.prompt.messages import Record
+from runner.text.records import Record
 from runner.text.vocabulary import Vocabulary
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use

@@ -4,11 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
 
-from runner.text.prompt.messages import Record, with_reasoning
+from runner.text.learning.abilities import Abilities
+from runner.text.records import Record, with_reasoning
 from runner.text.tools.formats import HERMES, CallFormat
 
 _TOOLS = "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
@@ -16,26 +16,6 @@ _HERMES_WAY = """To call one, write its name and arguments as a JSON object betw
 <tool_call>
 {"name": <function name>, "arguments": <arguments object>}
 </tool_call>"""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Abilities:
-    """What a template was seen to write out."""
-
-    system: bool
-    later_system: bool  # a second system message, and one that is not first
-    system_without_question: bool  # the system message, when the last message is not the user's
-    roles: frozenset[str]  # those that it names
-    any_role: bool
-    tools: bool  # together with a way to call them that we can read
-    calls: bool
-    several_calls: bool  # in one message
-    arguments_as_text: bool  # it takes them as JSON text, not as an object
-    long_ids: bool
-    text_with_reasoning: bool  # both, beside a call
-    results: bool
-    question_after_result: bool
-    reasoning_in_block: bool = False  # it looks for reasoning among the content's parts
 
 
 def fit(messages: list[Record], can: Abilities, form: CallFormat) -> list[Record]:

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from runner.errors import InvalidRequestError
-
-Record = dict[str, Any]
+from runner.text.records import REASONING_KEYS, Record
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "developer": "system",
@@ -16,7 +15,6 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "ipython": "tool",
 }
 _ROLE = re.compile(r"\w[\w .-]{0,63}")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 _CONTAINERS = 100_000  # in arguments that are parsed; each takes far more memory than its text
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
@@ -71,21 +69,13 @@ def allowed_functions(choice: Any, tools: list[Record]) -> tuple[str, list[Recor
     return mode, functions
 
 
-def with_reasoning(message: Record, reasoning: str, *, in_block: bool = False) -> Record:
-    """The message with its reasoning under each name that templates know, or as a part of its content."""
-    if not in_block:
-        return message | dict.fromkeys(_REASONING, reasoning)
-    text = [{"type": "text", "text": message["content"]}] if message["content"] else []
-    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
-
-
 def _clean_message(message: Record, where: str) -> Record:
     role = message.get("role")
     if not isinstance(role, str) or not _ROLE.fullmatch(role := role.strip()):
         raise _invalid(f"{where}.role", f"must be a short name, such as user or assistant, not {role!r:.40}")
     message["role"] = _ROLES.get(role.lower(), role)
     message["content"] = _text(message.get("content", ""), f"{where}.content")
-    thoughts = [text for name in _REASONING if isinstance(text := message.pop(name, None), str) and text]
+    thoughts = [text for name in REASONING_KEYS if isinstance(text := message.pop(name, None), str) and text]
     if thoughts and message["role"] == "assistant":
         message["reasoning_content"] = thoughts[0]
     calls = _objects(message.pop("tool_calls", ()), f"{where}.tool_calls")

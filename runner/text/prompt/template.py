@@ -11,7 +11,7 @@ from runner.text.learning.dialect import Dialect, learn
 from runner.text.learning.probes import Prober
 from runner.text.learning.shipped import ResponseTemplate
 from runner.text.prompt.fitting import completed, describe_tools, fit
-from runner.text.prompt.messages import Record
+from runner.text.records import Record
 from runner.text.vocabulary import vocabulary_of
 
 logger = logging.getLogger(__name__)
