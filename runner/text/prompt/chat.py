@@ -12,7 +12,7 @@ from runner.text.lark import Lark
 from runner.text.learning.dialect import Dialect
 from runner.text.learning.known import GRANITE_ANSWER
 from runner.text.prompt.control_tokens import ControlTokens
-from runner.text.prompt.fitting import describe_answer
+from runner.text.prompt.instructions import describe_answer
 from runner.text.prompt.messages import allowed_functions, clean_messages, clean_tools
 from runner.text.prompt.template import ChatTemplate
 from runner.text.records import Record

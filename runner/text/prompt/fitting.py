@@ -1,179 +1,123 @@
-"""Fit a conversation to what a chat template can take, so that nothing in it is dropped or refused."""
+"""Fit a conversation to what a chat template can take, so that nothing in it is dropped or refused.
 
-import hashlib
-import json
-import re
-from collections.abc import Iterator, Mapping
-from itertools import groupby, pairwise
-from typing import Any
+Each message is fitted where it stands. A later turn then leaves the earlier ones' tokens as they were, and
+finds them in the prefix cache.
+"""
+
+from itertools import groupby, takewhile
 
 from runner.text.learning.abilities import Abilities
+from runner.text.prompt.past_calls import fit_call_ids, fit_calls, one_call_a_turn
 from runner.text.records import Record, with_reasoning
-from runner.text.tools.formats import HERMES, CallFormat
-
-_TOOLS = "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
-_HERMES_WAY = """To call one, write its name and arguments as a JSON object between these tags:
-<tool_call>
-{"name": <function name>, "arguments": <arguments object>}
-</tool_call>"""
+from runner.text.tools.formats import CallFormat
 
 
 def fit(messages: list[Record], can: Abilities, form: CallFormat) -> list[Record]:
-    if not can.long_ids:
-        messages = [_shorten_ids(message) for message in messages]
+    """`form` is how the model writes a call."""
+    if not can.later_system:
+        messages = _one_system_message(messages)
     if can.calls and not can.several_calls:
-        messages = list(_one_call_a_turn(messages))
+        messages = one_call_a_turn(messages)
+    messages = fit_call_ids(messages, can)
+    messages = [fit_calls(message, can, form) for message in messages]
+    messages = _unknown_roles_as_user(messages, can)
     if can.results and not can.question_after_result:
-        messages = _acknowledge_results(messages)
-    messages = [_fit_assistant(each, can, form) if each["role"] == "assistant" else each for each in messages]
-    messages = _as_users(messages, can)
-
-    roles = [message["role"] for message in messages]
-    if "system" not in roles:
-        return messages
-    in_user = not can.system or not (can.system_without_question or roles[-1] == "user")
-    if in_user or (not can.later_system and "system" in roles[1:]):
-        return _gather_system(messages, in_user=in_user)
-    return messages
+        messages = _answer_before_each_question(messages)
+    if not can.repeated_roles:
+        messages = _join_repeated_roles(messages)
+    messages = _place_system_text(messages, can)
+    return [_fit_reasoning(message, can) for message in messages]
 
 
-def describe_tools(messages: list[Record], tools: list[Record], form: CallFormat) -> list[Record]:
-    """Put the tools in the system message, with how to call one."""
-    example = re.sub("«(.*?)»", r"<\1>", form.example.replace("«arguments»", "«arguments as JSON»"))
-    text = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-    text += _HERMES_WAY if form == HERMES else f"To call one, write:\n{example}"
-    return _instruct(messages, text)
+def _one_system_message(messages: list[Record]) -> list[Record]:
+    """Merge the leading system messages. A later one stays in its place, as the user's."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    fitted = [_joined(leading)] if leading else []
+    for message in messages[len(leading) :]:
+        fitted.append(message | {"role": "user"} if message["role"] == "system" else message)
+    return fitted
 
 
-def describe_answer(messages: list[Record], schema: Mapping[str, Any]) -> list[Record]:
-    text = "Once you have what you need, reply with JSON alone that fits this schema: "
-    return _instruct(messages, text + json.dumps(dict(schema), ensure_ascii=False))
+def _unknown_roles_as_user(messages: list[Record], can: Abilities) -> list[Record]:
+    """Each run of messages whose roles the template lacks becomes one user message."""
 
-
-def _instruct(messages: list[Record], text: str) -> list[Record]:
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def completed(tool: Record) -> Record:
-    """The tool with every part that a template may take for granted, and one type for each value."""
-    function = tool["function"]
-    parameters = {"type": "object", "properties": {}, "required": []} | dict(function.get("parameters", {}))
-    return tool | {"function": {"description": ""} | function | {"parameters": _plain_schema(parameters)}}
-
-
-def _plain_schema(schema: Any) -> Record:
-    plain = dict(schema) if isinstance(schema, Mapping) else {}
-    if isinstance(types := plain.get("type"), list) or types == "null":
-        plain["type"] = next((name for name in types if name != "null" and len(str(name)) > 1), "string")
-        plain |= {"nullable": True} if "null" in types else {}
-    if isinstance(properties := plain.get("properties"), Mapping):
-        plain["properties"] = {
-            key: {"description": ""} | _plain_schema(each) for key, each in properties.items()
-        }
-    nested = [key for key in ("items", "additionalProperties") if isinstance(plain.get(key), Mapping)]
-    return plain | {key: _plain_schema(plain[key]) for key in nested}
-
-
-def _fit_assistant(message: Record, can: Abilities, form: CallFormat) -> Record:
-    message = dict(message)
-    reasoning, calls = message.pop("reasoning_content", ""), message.get("tool_calls")
-    if calls and not can.calls:
-        message["content"] = "\n".join(
-            filter(None, [message["content"], form.write(message.pop("tool_calls"))])
-        )
-    elif calls and can.arguments_as_text:
-        message["tool_calls"] = [call | {"function": _with_text(call["function"])} for call in calls]
-    elif calls and form.pairs:  # these templates cannot write arguments that are no object
-        message["tool_calls"] = [call | {"function": _with_object(call["function"])} for call in calls]
-    if calls and reasoning and not can.text_with_reasoning:
-        reasoning, message["content"] = f"{reasoning}\n\n{message['content']}".rstrip(), ""
-    return with_reasoning(message, reasoning, in_block=can.reasoning_in_block) if reasoning else message
-
-
-def _with_text(function: Record) -> Record:
-    given = function["arguments"]
-    return function | {
-        "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    }
-
-
-def _with_object(function: Record) -> Record:
-    return function if isinstance(function["arguments"], Mapping) else function | {"arguments": {}}
-
-
-def _as_users(messages: list[Record], can: Abilities) -> list[Record]:
-    """Give the user the messages whose roles the template lacks, joined so that turns still alternate."""
-
-    def is_foreign(message: Record) -> bool:
-        if (role := message["role"]) == "tool":
-            return not can.results
-        return not (can.any_role or role in can.roles or role in ("system", "user", "assistant"))
-
-    def text(message: Record) -> str:
-        if message["role"] == "tool":
-            return f"<tool_response>\n{message['content']}\n</tool_response>"
-        return f"{message['role']}: {message['content']}" if is_foreign(message) else str(message["content"])
+    def is_known(message: Record) -> bool:
+        role = message["role"]
+        if role == "tool":
+            return can.results
+        return can.any_role or role in can.roles or role in ("system", "user", "assistant")
 
     fitted: list[Record] = []
-    for _, group in groupby(messages, key=lambda message: message["role"] == "user" or is_foreign(message)):
-        run = list(group)
-        fitted += (
-            [{"role": "user", "content": "\n".join(map(text, run))}] if any(map(is_foreign, run)) else run
-        )
+    for known, run in groupby(messages, key=is_known):
+        if known:
+            fitted += run
+        else:
+            fitted.append({"role": "user", "content": "\n".join(map(_labelled_text, run))})
     return fitted
 
 
-def _gather_system(messages: list[Record], *, in_user: bool) -> list[Record]:
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    rest = [message for message in messages if message["role"] != "system"]
-    for number, message in enumerate(rest if in_user else ()):
-        if message["role"] == "user":
-            rest[number] = {**message, "content": "\n\n".join([*texts, message["content"]])}
-            return rest
-    return [{"role": "user" if in_user else "system", "content": "\n\n".join(texts)}, *rest]
-
-
-def _one_call_a_turn(messages: list[Record]) -> Iterator[Record]:
-    """Each call becomes a turn, followed by its result: such templates tell whose it is by its place."""
-    number = 0
-    while number < len(messages):
-        message, results = messages[number], dict[str, list[Record]]()
-        number += 1
-        if len(calls := message.get("tool_calls", ())) < 2:
-            yield message
-            continue
-        while number < len(messages) and messages[number]["role"] == "tool":
-            results.setdefault(str(messages[number].get("tool_call_id")), []).append(messages[number])
-            number += 1
-        for call in calls:
-            yield message | {"tool_calls": [call]}
-            yield from results.pop(str(call.get("id")), ())
-            message = {"role": "assistant", "content": ""}
-        yield from (result for rest in results.values() for result in rest)
-
-
-def _acknowledge_results(messages: list[Record]) -> list[Record]:
-    """Mistral's templates want the assistant to speak between a result and the user's next message."""
-    fitted = messages[:1]
-    for previous, message in pairwise(messages):
-        is_abrupt = (previous["role"], message["role"]) == ("tool", "user")
-        fitted += [{"role": "assistant", "content": "Noted."}, message] if is_abrupt else [message]
-    return fitted
-
-
-def _shorten_ids(message: Record) -> Record:
-    """Mistral's templates refuse any call id that is not nine letters or digits."""
+def _labelled_text(message: Record) -> str:
     if message["role"] == "tool":
-        return {**message, "tool_call_id": _short_id(message.get("tool_call_id"))}
-    if "tool_calls" in message:
-        calls = [{**call, "id": _short_id(call.get("id"))} for call in message["tool_calls"]]
-        return {**message, "tool_calls": calls}
-    return message
+        return f"<tool_response>\n{message['content']}\n</tool_response>"
+    return f"{message['role']}: {message['content']}"
 
 
-def _short_id(call_id: Any) -> str:
-    if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum():
-        return call_id
-    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+def _answer_before_each_question(messages: list[Record]) -> list[Record]:
+    """Mistral's templates want the assistant to speak between a tool's use and the user's next message."""
+    fitted: list[Record] = []
+    is_using_tools = False
+    for message in messages:
+        if message["role"] == "user" and is_using_tools:
+            fitted.append({"role": "assistant", "content": "Noted."})
+        fitted.append(message)
+        is_using_tools = message["role"] == "tool" or "tool_calls" in message
+    return fitted
+
+
+def _join_repeated_roles(messages: list[Record]) -> list[Record]:
+    """Many templates insist that the user and the assistant take turns."""
+    turns: list[list[Record]] = []
+    open_role = None  # that of a turn to which the next message may be added
+    for message in messages:
+        if message["role"] == open_role:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+        is_open = message["role"] in ("user", "assistant") and "tool_calls" not in message
+        open_role = message["role"] if is_open else None
+    return list(map(_joined, turns))
+
+
+def _place_system_text(messages: list[Record], can: Abilities) -> list[Record]:
+    """Where the template would drop the system message, put its text before a user's."""
+    system, *rest = messages
+    if system["role"] != "system":
+        return messages
+    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if not can.system:
+        questions = [0] if 0 in questions else []
+    elif can.system_without_question or messages[-1]["role"] == "user":
+        return messages
+    if not questions:
+        return [system | {"role": "user"}, *rest]
+    # A template that needs a question writes the system text into the last one, so it stays there.
+    last = questions[-1]
+    rest[last] = _joined([system, rest[last]])
+    return rest
+
+
+def _fit_reasoning(message: Record, can: Abilities) -> Record:
+    if "reasoning_content" not in message:
+        return message
+    message = dict(message)
+    reasoning = message.pop("reasoning_content")
+    if "tool_calls" in message and not can.text_with_reasoning:
+        reasoning = f"{reasoning}\n\n{message['content']}".rstrip()
+        message["content"] = ""
+    return with_reasoning(message, reasoning, in_block=can.reasoning_in_block)
+
+
+def _joined(messages: list[Record]) -> Record:
+    """The last message, with the text of them all."""
+    texts = [message["content"] for message in messages if message["content"]]
+    return messages[-1] | {"content": "\n\n".join(texts)}

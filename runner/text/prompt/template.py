@@ -10,7 +10,9 @@ from runner.errors import InvalidRequestError, ModelLoadError
 from runner.text.learning.dialect import Dialect, learn
 from runner.text.learning.probes import Prober
 from runner.text.learning.shipped import ResponseTemplate
-from runner.text.prompt.fitting import completed, describe_tools, fit
+from runner.text.prompt.fitting import fit
+from runner.text.prompt.instructions import describe_tools
+from runner.text.prompt.simple_schemas import simplified_tool
 from runner.text.records import Record
 from runner.text.vocabulary import vocabulary_of
 
@@ -102,7 +104,7 @@ class ChatTemplate:
         """The tools as they are; then in the simpler form that some templates need; then in our words."""
         if tools and self.with_tools.abilities.tools:
             yield self.with_tools, messages, tools
-            yield self.with_tools, messages, list(map(completed, tools))
+            yield self.with_tools, messages, list(map(simplified_tool, tools))
         if tools:
             messages = describe_tools(messages, tools, self.with_tools.replies.calls[0])
         yield self.without_tools, messages, None

@@ -125,7 +125,8 @@ def test_any_split_of_any_text_gives_the_same_result_and_loses_nothing(name):
 @families()
 def test_a_template_that_knows_tools_gets_its_own_prompt(name):
     tokenizer, options = loaded(name)[0], FAMILIES[name].get("options", {})
-    result = say("tool", "Sunny", tool_call_id="abcDEF120")
+    call_id = "functions.weather:0" if name == "kimi-k2" else "abcDEF120"  # its template writes its own
+    result = say("tool", "Sunny", tool_call_id=call_id)
     for messages in (ASK, [*ASK, called(("weather", OSLO)), result]):
         try:
             own = tokenizer.apply_chat_template(
