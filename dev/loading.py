@@ -13,7 +13,7 @@ from typing import get_args
 
 from dev.results import print_table, say
 from runner import download_model
-from runner.checkpoint.files import weight_files
+from runner.checkpoint.storage.files import weight_files
 from runner.options import Quantization
 
 _GIB = 2**30

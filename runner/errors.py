@@ -40,3 +40,8 @@ class ContextBusyError(RunnerError):
 
 class StateError(RunnerError, ValueError):
     """A saved state is damaged, or belongs to another model."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of a library's error, which is often a page long."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

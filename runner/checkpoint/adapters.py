@@ -1,19 +1,17 @@
-"""A PEFT LoRA adapter: read without PEFT, and added to a model's layers however their weights are held."""
+"""A PEFT LoRA adapter: its settings and matrices, read without PEFT."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from runner.checkpoint.files import adapter_files, read_json
-from runner.checkpoint.tensors import Stored, open_tensors
+from runner.checkpoint.storage.files import adapter_files, read_json
+from runner.checkpoint.storage.tensors import Stored, open_tensors
 from runner.checkpoint.vision import language_name
 from runner.errors import ModelLoadError
 
@@ -67,20 +65,6 @@ class Adapter:
                 raise _unsupported("DoRA on an embedding")
         return Adapter(updates, _renamed(self.replacements, tensors))
 
-    def apply(
-        self, model: Any, dtype: torch.dtype, device_of: Callable[[str], torch.device], *, merge: bool
-    ) -> None:
-        """With `merge`, plain weights take the update into themselves. Packed ones would round it away."""
-        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        for name, update in self.updates.items():
-            base = model.get_submodule(name)
-            kind = _AdaptedTable if hasattr(base, "num_embeddings") else _AdaptedLinear
-            adapted = kind(base, update, dtype, device_of(name))
-            if merge and type(base) is nn.Linear and not base.weight.is_meta and f"{name}.weight" not in tied:
-                base.weight.data = adapted.weight  # type: ignore[assignment]
-            else:
-                model.set_submodule(name, adapted)
-
 
 def open_adapter(folder: Path) -> Adapter:
     config, weights = adapter_files(folder)
@@ -104,53 +88,6 @@ def open_adapter(folder: Path) -> Adapter:
     if not (parts or replacements or is_preview):
         raise _misfit(f"{weights.name} is empty")
     return Adapter({name: _update(name, own, settings) for name, own in parts.items()}, replacements)
-
-
-class _Adapted(nn.Module):
-    def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        self.base = base
-        self.down = nn.Buffer(update.down.read().to(device, dtype, copy=True))
-        self.up = nn.Buffer((update.up.read().float() * update.scale).to(device, dtype))
-
-
-class _AdaptedLinear(_Adapted):
-    def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(base, update, dtype, device)
-        self.out_features, self.in_features = len(self.up), self.down.shape[1]
-        self.bias = getattr(base, "bias", None)
-        self.gains: Tensor | None = None
-        if update.magnitudes:
-            self.gains = (update.magnitudes.read().to(device) / self._updated().norm(dim=1)).to(dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.base(x)
-        out = out + nn.functional.linear(nn.functional.linear(x.to(out.device), self.down), self.up)
-        if self.gains is None:
-            return out
-        bias: Tensor | int = 0 if self.bias is None else self.bias
-        return (out - bias) * self.gains + bias
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """For a model that reads a layer's weights instead of calling it."""
-        return (self._updated() * (1 if self.gains is None else self.gains[:, None])).to(self.up.dtype)
-
-    def _updated(self) -> Tensor:
-        own: Tensor = self.base.unpack() if hasattr(self.base, "unpack") else self.base.weight
-        return (own.T if isinstance(self.base, Conv1D) else own).float() + self.up.float() @ self.down.float()
-
-
-class _AdaptedTable(_Adapted):
-    @cached_property
-    def _scale(self) -> float:
-        """Gemma's embedding scales its rows."""
-        return float(getattr(self.base, "embed_scale", None) or 1)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = self.base(ids)
-        change = nn.functional.linear(self.down.T[ids.to(rows.device)], self.up)
-        return rows + change * self._scale
 
 
 def _update(name: str, parts: Mapping[str, Stored], settings: Mapping[str, Any]) -> Update:

@@ -8,22 +8,21 @@ from typing import Any
 import torch
 
 from runner.checkpoint.adapters import Adapter, open_adapter
-from runner.checkpoint.files import (
+from runner.checkpoint.formats.coded import Source
+from runner.checkpoint.formats.schemes import Scheme, find_scheme
+from runner.checkpoint.hub.download import resolve_model
+from runner.checkpoint.pretrained import build_skeleton, make_config, read_config, read_tokenizer, reading
+from runner.checkpoint.storage.files import (
     adapter_base,
     adapter_files,
     has_vocabulary,
     read_json,
-    summary,
     weight_files,
 )
-from runner.checkpoint.formats.coded import Source
-from runner.checkpoint.formats.schemes import Scheme, find_scheme
-from runner.checkpoint.held import HeldFile
-from runner.checkpoint.hub.download import resolve_model
-from runner.checkpoint.pretrained import build_skeleton, make_config, read_config, read_tokenizer, reading
-from runner.checkpoint.tensors import open_tensors
+from runner.checkpoint.storage.held import HeldFile
+from runner.checkpoint.storage.tensors import open_tensors
 from runner.checkpoint.vision import language_config, language_name
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 from runner.options import LoadOptions
 
 

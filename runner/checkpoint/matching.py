@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 )
 
 from runner.checkpoint.formats.coded import Coded, Source, as_coded, join, stack
-from runner.checkpoint.tensors import Stored
+from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 
 # Quantising tools store each expert apart, also for models whose own checkpoints do not.

@@ -19,9 +19,9 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from runner.checkpoint.files import read_json, summary
+from runner.checkpoint.storage.files import read_json
 from runner.checkpoint.vision import drop_towers, has_tower
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 
 _CHATTY_LIBRARIES = ("transformers", "accelerate", "bitsandbytes", "huggingface_hub")
 _TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which its file takes for granted

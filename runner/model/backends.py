@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from runner.checkpoint.files import summary
 from runner.engine.cache.layout import CacheLayout
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 from runner.kernels.cut import Cut, reference_cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences

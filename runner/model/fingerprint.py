@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from runner.checkpoint.held import HeldFile
+from runner.checkpoint.storage.held import HeldFile
 from runner.model.interface import ServedModel
 
 # These change when a model is copied or saved again, and say nothing about what it computes.

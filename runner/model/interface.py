@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from runner.checkpoint.held import HeldFile
+from runner.checkpoint.storage.held import HeldFile
 from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter

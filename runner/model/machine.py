@@ -10,10 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from runner.checkpoint.files import summary
 from runner.checkpoint.hub.download import find_local, preview_model
 from runner.checkpoint.pretrained import quiet_libraries
-from runner.errors import ModelLoadError, RunnerError
+from runner.errors import ModelLoadError, RunnerError, summary
 from runner.model.backends import native_attention
 from runner.model.draft import DraftPlan
 from runner.model.loading import plan_whole

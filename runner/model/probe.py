@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.checkpoint.files import summary
 from runner.engine.cache.layout import CacheLayout, StateSlots, Table, Window
 from runner.engine.plan import Plan, Span
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 from runner.kernels.timing import mismatch
 from runner.model.interface import Executor
 from runner.model.paged.executor import PagedExecutor

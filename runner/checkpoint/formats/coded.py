@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from runner.checkpoint.tensors import Stored
+from runner.checkpoint.storage.tensors import Stored
 from runner.kernels.weights import GROUP_STEP, Weights
 
 # From a matrix's stored parts, by the ends of their names, and its number of inputs. It raises ValueError

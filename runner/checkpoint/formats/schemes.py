@@ -7,10 +7,9 @@ from typing import Any
 
 from transformers.quantizers import AutoHfQuantizer
 
-from runner.checkpoint.files import summary
 from runner.checkpoint.formats import awq, bnb, compressed_tensors, fp8, gptq, mxfp4
 from runner.checkpoint.formats.coded import Source
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 
 # By `quant_method`. Each has `obstacle(settings)`, which names what it cannot read, and `read`.
 _FORMATS: Mapping[str, ModuleType] = {

@@ -10,7 +10,8 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from runner.checkpoint.files import (
+from runner.checkpoint.hub.repository import HubError, Repository
+from runner.checkpoint.storage.files import (
     ADAPTER_CONFIG,
     USUAL_GGUF,
     WEIGHTS,
@@ -23,10 +24,8 @@ from runner.checkpoint.files import (
     model_in,
     read_json,
     small_files,
-    summary,
 )
-from runner.checkpoint.hub.repository import HubError, Repository
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from huggingface_hub import HfApi, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
-from runner.checkpoint.files import is_gguf, summary
 from runner.checkpoint.formats.gguf.header import read_header
-from runner.errors import ModelLoadError
+from runner.checkpoint.storage.files import is_gguf
+from runner.errors import ModelLoadError, summary
 
 _TIMEOUT_SECONDS = 15
 _FIRST_RANGE = 2**14

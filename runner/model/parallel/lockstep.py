@@ -7,9 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from runner.checkpoint.files import summary
 from runner.engine.plan import Plan, Span
-from runner.errors import EngineError
+from runner.errors import EngineError, summary
 from runner.model.interface import ExecutorWrapper
 from runner.model.paged.executor import PagedExecutor
 from runner.model.paged.graphs import GraphMeter

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from runner.checkpoint.contents import open_checkpoint
-from runner.checkpoint.files import summary
 from runner.checkpoint.pretrained import quiet_libraries
-from runner.errors import EngineError, ModelLoadError, RunnerError
+from runner.errors import EngineError, ModelLoadError, RunnerError, summary
 from runner.model.interface import ServedModel
 from runner.model.loading import load_planned, with_draft
 from runner.model.parallel.agreement import Agreement

@@ -23,6 +23,7 @@ from runner.model.layers.experts import packed_experts
 from runner.model.layers.packed import PackedEmbedding, PackedLinear
 from runner.model.layers.packer import Packer
 from runner.model.layers.rebind import shadow
+from runner.model.weights.lora import apply_adapter
 from runner.model.weights.packing import Packing
 from runner.model.weights.streaming import WeightStream
 
@@ -60,7 +61,9 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
             raise mismatch(skeleton, absent)
         places.install(model, skeleton, stream.matrices)
         if packing.adapter and not getattr(model, "_hf_peft_config_loaded", False):
-            packing.adapter.apply(model, dtype, places.runs_on, merge=not checkpoint.scheme.is_foreign)
+            apply_adapter(
+                packing.adapter, model, dtype, places.runs_on, merge=not checkpoint.scheme.is_foreign
+            )
         weakref.finalize(model, cleanup.pop_all().close)
 
     if changed := [file.path for file in checkpoint.files if not file.is_in_place()]:

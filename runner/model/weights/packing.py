@@ -14,7 +14,7 @@ from runner.checkpoint.adapters import Adapter
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.formats.coded import Coded
 from runner.checkpoint.matching import Converted, Supply, match_tensors, mismatch, require_whole
-from runner.checkpoint.tensors import Stored
+from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 from runner.kernels.weights import Weights
 from runner.model.layers.experts import expert_projections

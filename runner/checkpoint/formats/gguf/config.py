@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
 
-from runner.checkpoint.tensors import Stored
+from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 
 Settings = dict[str, Any]

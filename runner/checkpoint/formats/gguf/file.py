@@ -11,13 +11,13 @@ import torch
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from runner.checkpoint.files import damaged
 from runner.checkpoint.formats.coded import Source, coded
 from runner.checkpoint.formats.gguf import blocks
 from runner.checkpoint.formats.gguf.config import read_settings, require_architecture
 from runner.checkpoint.formats.gguf.header import Header, TensorEntry, read_header
 from runner.checkpoint.formats.gguf.names import rename
-from runner.checkpoint.tensors import Stored, stored_at
+from runner.checkpoint.storage.files import damaged
+from runner.checkpoint.storage.tensors import Stored, stored_at
 from runner.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.integrations.gguf import GGUF_ARCHS
 
 from runner.checkpoint.formats.coded import Coded, Source, as_coded, join
-from runner.checkpoint.tensors import Stored
+from runner.checkpoint.storage.tensors import Stored
 from runner.kernels.weights import Weights
 
 _INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3")  # Each head's two halves are stored in pairs.

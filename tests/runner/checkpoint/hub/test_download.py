@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 from dev.card import Card
 from runner import LLMPipeline, LoadOptions, ModelLoadError, check_machine, download_model
-from runner.checkpoint.files import choose_gguf, large_files, small_files
 from runner.checkpoint.hub.download import resolve_model
+from runner.checkpoint.storage.files import choose_gguf, large_files, small_files
 from runner.model.loading import load_model
 from tests.checkpoints import gap, own_logprobs, save_adapter, save_gguf, save_quantised, save_source, served
 from tests.runner.checkpoint.hub.mock_hub import running_hub

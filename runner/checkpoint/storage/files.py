@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from runner.errors import ModelLoadError
+from runner.errors import ModelLoadError, summary
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 ADAPTER_CONFIG = "adapter_config.json"
@@ -151,11 +151,6 @@ def damaged(path: Path, error: Exception) -> ModelLoadError:
         f"{path.name} is damaged or incomplete ({summary(error)}); "
         f"delete {path.resolve()} and download the model again"
     )
-
-
-def summary(error: BaseException) -> str:
-    """The first line of a library's error, which is often a page long."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
 def _stored_as(listing: Collection[str]) -> str | None:

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from runner.checkpoint.files import damaged
+from runner.checkpoint.storage.files import damaged
 
 _POPULATE_READ = 22  # Linux's advice to map every page now, which Python has no name for
 _DTYPES = {
