@@ -22,4 +22,5 @@ def _scan(states: Tensor, output: Tensor, **rest: Any) -> None:
 
 
 def _states(arguments: dict[str, Any]) -> StateBatch:
-    return StateBatch(arguments["query_starts"], arguments["sources"], arguments["targets"])
+    targets = arguments["targets"]
+    return StateBatch(arguments["query_starts"], arguments["sources"], targets, max_query_len=len(targets))

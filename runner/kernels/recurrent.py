@@ -16,15 +16,24 @@ UNIT_EPSILON = 1e-6  # added to a query's or key's squared length
 
 @dataclass(frozen=True)
 class StateBatch:
-    """Which slots a step reads and writes. No slot is both, so a step that fails can be run again."""
+    """Which slots a step reads and writes. No slot is both, so a step that fails can be run again.
+
+    A CUDA graph pads a step. Its last sequences are then empty, with the source NO_SLOT. Its tokens past
+    `query_starts[-1]` belong to no sequence and have the target NO_SLOT. Their inputs and outputs may hold
+    anything, and affect no other token.
+    """
 
     query_starts: Tensor  # [sequences + 1] int32: each sequence's first token in the row
     sources: Tensor  # [sequences] int32: the state before its first token; NO_SLOT stands for zeros
     targets: Tensor  # [tokens] int32: where the state after each token goes, or NO_SLOT
+    max_query_len: int  # an upper bound on one sequence's tokens; launches depend on it and on shapes alone
 
     def to(self, device: torch.device) -> "StateBatch":
         return StateBatch(
-            *(upload(table, device) for table in (self.query_starts, self.sources, self.targets))
+            upload(self.query_starts, device),
+            upload(self.sources, device),
+            upload(self.targets, device),
+            self.max_query_len,
         )
 
 

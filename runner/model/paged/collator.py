@@ -57,14 +57,16 @@ def collate(spans: Sequence[Span], layout: CacheLayout) -> StepInputs:
                 torch.from_numpy(slots), *sequences, torch.from_numpy(blocks), int(widths.max()), longest
             )
         )
+    states = None
+    if layout.state_slots:
+        sources, targets = map(torch.from_numpy, state_slots(spans))
+        states = StateBatch(sequences[0], sources, targets, int(widths.max()))
     return StepInputs(
         input_ids=torch.from_numpy(np.array([tokens], dtype=np.int64)),
         position_ids=torch.from_numpy(positions[None]),
         output_rows=torch.from_numpy(np.array(output_rows, dtype=np.int64)),
         batches=batches,
-        states=StateBatch(sequences[0], *map(torch.from_numpy, state_slots(spans)))
-        if layout.state_slots
-        else None,
+        states=states,
     )
 
 

@@ -73,7 +73,7 @@ class DecodeInputs:
             AttentionBatch(slots, starts, lengths, tables[:rows], 1, self._max_model_len)
             for slots, tables in zip(tokens[2:], self._tables[device], strict=True)
         ]
-        return [*batches, StateBatch(starts, *states)]
+        return [*batches, StateBatch(starts, states[0], states[1], max_query_len=1)]
 
     def send(self, spans: Sequence[Span], rows: int, drawn: Tensor | None = None) -> None:
         """Queue the copy of `spans`, padded to `rows` tokens."""

@@ -2,8 +2,14 @@ import pytest
 import torch
 
 from runner.kernels.cpu.recurrent import NativeRecurrences
-from runner.kernels.recurrent import StateBatch
-from tests.runner.kernels.recurrences import CASES, assert_matches_reference, run
+from runner.kernels.recurrent import ReferenceRecurrences
+from tests.runner.kernels.recurrences import (
+    CASES,
+    assert_matches_reference,
+    assert_padding_changes_nothing,
+    batch_of,
+    run,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -21,8 +27,14 @@ def test_keeping_states_on_the_way_changes_no_bit(library, name):
     assert kept[1][4].equal(plain[1][4])
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_graphs_padding_changes_nothing(library, name):
+    for kernels in (NativeRecurrences(library), ReferenceRecurrences()):
+        assert_padding_changes_nothing(name, kernels=kernels)
+
+
 def test_states_of_another_shape_are_refused(library):
-    batch = StateBatch(*(torch.tensor(table, dtype=torch.int32) for table in ([0, 1], [0], [1])))
+    batch = batch_of([(0, [1])])
     with pytest.raises(ValueError, match=r"a tensor of \(3, 8\) here"):
         NativeRecurrences(library).convolve(
             torch.zeros(1, 8), torch.zeros(8, 4), None, torch.zeros(2, 2, 8), batch, activate=True

@@ -2,13 +2,23 @@ import pytest
 import torch
 
 from tests.runner.kernels.cuda.without_gpu import CAPABILITIES
-from tests.runner.kernels.recurrences import CASES, assert_matches_reference, launch_full_size
+from tests.runner.kernels.recurrences import (
+    CASES,
+    assert_matches_reference,
+    assert_padding_changes_nothing,
+    launch_full_size,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("name", CASES)
 def test_interpreted_kernels_match_the_reference(interpreted, name, dtype):
     interpreted(assert_matches_reference, name, dtype)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_graphs_padding_changes_nothing(interpreted, name):
+    interpreted(assert_padding_changes_nothing, name)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
