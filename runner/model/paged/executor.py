@@ -12,11 +12,11 @@ from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
 from runner.kernels.transfer import upload
+from runner.model.layers.handover import rows_device
 from runner.model.paged.cache import KVCache
 from runner.model.paged.collator import StepInputs, collate
 from runner.model.paged.step import PagedStep
 from runner.model.passes import callers_own, computing, filled_in, input_device
-from runner.model.swaps.handover import rows_device
 
 
 class PagedExecutor:

@@ -14,11 +14,11 @@ from runner.engine.cost import Meter, Work
 from runner.engine.plan import Plan, Span
 from runner.kernels.cuda.capture import GraphRecorder, UncapturableError
 from runner.kernels.timing import Trial, is_gathering, raised, report, seconds
+from runner.model.layers.handover import has_accelerate_hooks
 from runner.model.paged.decode_inputs import MOST_DRAWN, DecodeInputs
 from runner.model.paged.executor import PagedExecutor
 from runner.model.probe import Probe
 from runner.model.rope import rope_scaling
-from runner.model.swaps.handover import has_accelerate_hooks
 
 logger = logging.getLogger(__name__)
 

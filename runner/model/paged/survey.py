@@ -10,11 +10,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from runner.engine.cache.layout import Window
 from runner.kernels.paged import HeadShape
+from runner.model.layers.handover import leave_logits
 from runner.model.paged.attention import latent_of, paged_attention
 from runner.model.paged.layers import AttentionLayer, Layer, NotPageableError, RecurrentLayer
 from runner.model.paged.seams import open_seams
 from runner.model.passes import input_device
-from runner.model.swaps.handover import leave_logits
 
 _SERVING, _SURVEYING = "llm_runner", "llm_runner_survey"  # only the second has masks made for it
 _ATTENTION_TYPES = frozenset({"full_attention", "sliding_attention", "chunked_attention"})

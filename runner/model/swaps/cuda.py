@@ -9,10 +9,10 @@ from types import MethodType
 from torch import nn
 
 from runner.kernels.cuda.fused import rotate
+from runner.model.layers.handover import hand_over_directly
 from runner.model.layers.rebind import rebound, replace_forward
 from runner.model.passes import input_device
 from runner.model.swaps.dataflow import watch
-from runner.model.swaps.handover import hand_over_directly
 from runner.model.swaps.likeness import agree, random_input
 from runner.model.swaps.merging import merge_linears
 from runner.model.swaps.norms import fuse_norms, fuse_residuals
