@@ -18,8 +18,7 @@ Command = Callable[..., None]
 NEEDLESS_FLAGS = "needless_flags"  # their key in a context's `meta`
 _MOST_USED = (
     *("model_id", "served_model_name", "host", "port", "auth_token"),
-    *("capacity", "queue_seconds", "min_tokens_per_second"),
-    *("max_model_len", "quantization", "gpu_memory_utilization"),
+    *("capacity", "min_tokens_per_second", "max_model_len", "quantization", "gpu_memory_utilization"),
 )
 
 
