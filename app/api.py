@@ -10,6 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from app.http.errors import handle_errors
 from app.http.openapi import describe_bodies
+from app.http.root_path import RootPathMiddleware
 from app.network.heartbeats import registered
 from app.network.messages import availability
 from app.page import route as page
@@ -39,6 +40,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.worker = worker = Worker(settings)
     app.state.slot_folder = SlotFolder.from_settings(settings)
     app.add_middleware(RequestMiddleware, worker=worker)
+    app.add_middleware(RootPathMiddleware, root_path=settings.root_path)
     if settings.allowed_origins:  # added last, so that it is outside the last resort for errors too
         app.add_middleware(
             CORSMiddleware,

@@ -31,7 +31,7 @@ class AlsoVllm(TyperCommand):
         if found.refused and "--help" not in args:
             lines = "".join(f"\n  {line}" for line in dict.fromkeys(found.refused))
             with short_errors():
-                raise SettingsError(f"`llm-runner {self.name}` cannot honour these; leave them out:{lines}")
+                raise SettingsError(f"`llm-runner {self.name}` cannot honour these:{lines}")
         ctx.meta[NEEDLESS_FLAGS] = found.needless
         return super().parse_args(ctx, found.words)
 
@@ -55,7 +55,7 @@ def _flag(group: type[BaseSettings], name: str) -> inspect.Parameter:
     """Values stay text, so that `Settings` reads a flag exactly as it reads a variable."""
     field = group.model_fields[name]
     is_switch = field.annotation is bool
-    default = "" if field.default in (None, ()) or is_switch else f" Default: {field.default}"
+    default = "" if field.default in (None, (), "") or is_switch else f" Default: {field.default}"
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",

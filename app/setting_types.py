@@ -60,6 +60,12 @@ def _url(value: str) -> str:
     return value.rstrip("/")
 
 
+def _root_path(value: str) -> str:
+    if not re.fullmatch(r"[\w.~/-]*", value, re.ASCII):
+        raise ValueError("should be a path, such as /models/qwen")
+    return f"/{value.strip('/')}".rstrip("/")
+
+
 def _tokens(value: Any) -> Any:
     """As vLLM reads it: 8k is 8,000, and 8K is 8,192."""
     if found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
@@ -109,6 +115,7 @@ MemoryBudget = Annotated[dict[int | str, int] | int | None, BeforeValidator(_mem
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 File = Folder
 Url = Annotated[str, AfterValidator(_url)]
+RootPath = Annotated[str, AfterValidator(_root_path)]
 Tokens = Annotated[int, Field(gt=0), BeforeValidator(_tokens)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]

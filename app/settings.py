@@ -71,6 +71,7 @@ class ServerSettings(BaseSettings):
 
     host: str = _setting("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
+    root_path: types.RootPath = _setting("", "The prefix under which a proxy publishes the worker.")
     capacity: PositiveInt = _setting(32, "Most sequences admitted at once, running or waiting.")
     min_tokens_per_second: types.Positive | None = _setting(None, "The speed promised to each stream.")
     queue_seconds: types.NonNegative = _setting(0.0, "How long a request may wait for room; 0: not at all.")
@@ -140,8 +141,9 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
         values = {name: our_value(name, types.unquoted(value)) for name, value in given.items()}
-        for name, variable in VARIABLES.items():
-            values[name] = values.get(name) or types.unquoted(os.environ.get(variable))
+        environment = _environment()
+        for name, vllm_variable in VARIABLES.items():
+            values[name] = values.get(name) or types.unquoted(environment.get(vllm_variable.lower()))
         return {name: value for name, value in values.items() if value not in ("", None)}
 
     @model_validator(mode="after")
@@ -180,20 +182,31 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
 
 def load_settings(**flags: Any) -> Settings:
     """Read flags, then variables, then `./.env`; the first to give a setting wins."""
-    given = {name: value for name, value in flags.items() if value is not None}
     try:
+        given = {}
+        environment = _environment()
         for name, value in read_env_file(Path(".env")).items():
             if name.lower() in Settings.model_fields:
-                if not os.environ.get(name.upper()):
-                    given.setdefault(name.lower(), value)
+                given[name.lower()] = value
             elif not os.environ.get(name):
                 os.environ[name] = value  # so that HF_TOKEN and the like reach their libraries
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number GPUs as nvidia-smi does
+        given |= {name: value for name, value in environment.items() if name in Settings.model_fields}
+        given |= {name: value for name, value in flags.items() if _is_set(value)}
         return Settings(**given)
     except ValidationError as error:
         raise SettingsError("\n".join(map(_describe, error.errors()))) from None
     except (OSError, ValueError) as error:
         raise SettingsError(str(error)) from None
+
+
+def _environment() -> dict[str, str]:
+    """The variables that are set, in lower case. `docker run --env-file` can leave a BOM on a name."""
+    return {name.lstrip("\ufeff").lower(): value for name, value in os.environ.items() if _is_set(value)}
+
+
+def _is_set(value: Any) -> bool:
+    return types.unquoted(value) not in ("", None)
 
 
 def _describe(error: Any) -> str:

@@ -90,6 +90,43 @@ def test_env_file_works_as_editors_save_it(encoding):
     assert os.environ["HF_TOKEN"] == "hf"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["PORT=1\n", "PORT=1\r\n\x1a", "PORT=1", "PORT=1\n# a note"])
+@pytest.mark.parametrize("name", ["AUTH_TOKEN", "export auth_token", "VLLM_API_KEY", "vllm_api_key"])
+def test_a_token_in_the_second_of_two_joined_files_guards_the_worker(encoding, ending, name):
+    Path(".env").write_bytes(ending.encode(encoding) + f"{name}=hush\n".encode(encoding))
+    settings = load_settings()
+    assert (settings.port, settings.auth_token.get_secret_value()) == (1, "hush")
+
+
+@pytest.mark.parametrize("name", ["vllm_api_key", "\ufeffAUTH_TOKEN", "\ufeffVLLM_API_KEY"])
+def test_so_does_one_that_docker_passes_on_from_such_a_file(name):
+    os.environ[name] = "hush"
+    assert load_settings().auth_token.get_secret_value() == "hush"
+
+
+def test_an_empty_flag_or_variable_does_not_take_the_files_token_away():
+    Path(".env").write_text("AUTH_TOKEN=hush\n")
+    os.environ["AUTH_TOKEN"] = '""'
+    assert load_settings(auth_token="").auth_token.get_secret_value() == "hush"
+
+
+@pytest.mark.parametrize(
+    ("second_file", "message"),
+    [
+        (b"AUTH_TOKEN=hush", "line 1: AUTH_TOKEN is inside another value"),
+        ("\n\u200bAUTH_TOKEN=hush".encode(), "line 2: the name holds an invisible character"),
+        (b"\n" + "AUTH_TOKEN=hush".encode("utf-16-le"), "line 2: the name holds an invisible character"),
+        ("AUTH_TOKEN=hush".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_join_that_would_lose_the_token_stops_the_start(second_file, message):
+    Path(".env").write_bytes(b"HF_TOKEN=hf" + second_file)
+    with pytest.raises(SettingsError, match=message) as caught:
+        load_settings()
+    assert "hush" not in str(caught.value)
+
+
 def test_unreadable_env_line_stops_the_start_without_being_shown():
     Path(".env").write_text("PORT=1\n\nAUTH_TOKEN: hush\n")
     with pytest.raises(SettingsError, match=r"^\.env, line 3: expected NAME=value$"):
