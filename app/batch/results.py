@@ -1,5 +1,6 @@
 """The output file. It is also the record of what is done, so a killed run resumes from it alone."""
 
+import codecs
 import json
 import os
 import shutil
@@ -24,6 +25,7 @@ class Results:
         self.done = self.failed = 0
         self._path, self._file, self._index = path, file, index
         self._last_row, self._in_order = 0, True
+        self._lacks_newline = False  # at the file's end, as some editors save it
         index.execute("CREATE TABLE results (row INTEGER PRIMARY KEY, id TEXT, offset INTEGER)")
         self._read_earlier()
 
@@ -38,6 +40,9 @@ class Results:
             raise self._of_another_input(f"it has a row {self._last_row}, and the input ends at {rows}")
 
     def add(self, result: Body) -> None:
+        if self._lacks_newline:
+            self._file.write(b"\n")
+            self._lacks_newline = False
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
@@ -52,7 +57,8 @@ class Results:
             shutil.copymode(target, scratch)
             for (offset,) in self._index.execute("SELECT offset FROM results ORDER BY row"):
                 self._file.seek(offset)
-                ordered.write(self._file.readline())
+                line = self._file.readline().removeprefix(codecs.BOM_UTF8)
+                ordered.write(line.rstrip() + b"\n")
             ordered.flush()
             os.fsync(ordered.fileno())
         if sys.platform == "win32":
@@ -62,16 +68,17 @@ class Results:
     def _read_earlier(self) -> None:
         offset = self._file.seek(0)
         for number, line in enumerate(self._file, 1):
-            if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
-                self._file.truncate(offset)  # a kill came in the middle of this line
-                return
             try:
                 if line.strip():
                     self._note(json.loads(line), offset)
             except (ValueError, RecursionError, LookupError, TypeError, OverflowError, sqlite3.Error):
+                if _is_cut_short(line):
+                    self._file.truncate(offset)
+                    return
                 reason = f"line {number} is not a result of this command, or repeats one"
                 raise CommandError(f"{self._path} exists, and {reason}; choose another file") from None
             offset += len(line)
+            self._lacks_newline = not line.endswith(b"\n")
 
     def _note(self, result: Body, offset: int) -> None:
         self._index.execute("INSERT INTO results VALUES (?, ?, ?)", (result["row"], result["id"], offset))
@@ -82,6 +89,11 @@ class Results:
 
     def _of_another_input(self, reason: str) -> CommandError:
         return CommandError(f"{self._path} is of another input: {reason}. Delete it, or choose another file")
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether a kill came in the middle of writing this line."""
+    return not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])
 
 
 @contextmanager

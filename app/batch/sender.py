@@ -78,21 +78,33 @@ class Sender:
     async def _admitted(self, path: str, body: Body) -> Answer:
         answer = await self._client.fetch(path, body)
         while answer.is_refusal:
+            answer = await self._retry_in_turn(path, body, answer)
+        return answer
+
+    async def _retry_in_turn(self, path: str, body: Body, refusal: Answer) -> Answer:
+        """Hold the turn, and ask again and again until an attempt is not refused at once."""
+        attempt: asyncio.Task[Answer] | None = None
+        try:
             async with self._turn:
                 while True:
-                    await self._pause(answer.retry_after)
+                    await self._pause(refusal.retry_after)
                     attempt = asyncio.create_task(self._client.fetch(path, body))
                     await asyncio.wait([attempt], timeout=_SECONDS_TO_REFUSE)
-                    if not attempt.done() or not (answer := attempt.result()).is_refusal:
+                    if not attempt.done() or not attempt.result().is_refusal:
                         break
+                    refusal = attempt.result()
                 self._row_ended.set()  # there may be room for the next in line too
-            answer = await attempt
-        return answer
+            return await attempt
+        finally:
+            if attempt:  # After Ctrl-C it would outlive the session, and asyncio would print its failure.
+                attempt.cancel()
+                await asyncio.gather(attempt, return_exceptions=True)
 
     async def _pause(self, seconds: float) -> None:
         """Until the worker said to come back, or a row of ours has given up its place."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._row_ended.wait(), min(seconds, _LONGEST_PAUSE))
+            async with asyncio.timeout(min(seconds, _LONGEST_PAUSE)):  # `wait_for` can swallow a Ctrl-C
+                await self._row_ended.wait()
         self._row_ended.clear()
 
     async def _is_up(self) -> bool:

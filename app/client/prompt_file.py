@@ -15,6 +15,9 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "text_input")
 _BLOCK_CHARS = 2**16
 _VALUE_START = re.compile(r"[^\s,\ufeff\x1a]")  # Joined files keep a byte-order mark at each seam.
+_OBJECT_START = re.compile(r"[ \t]*(?=\{)")
+_ARRAY_OF_ROWS = re.compile(r'\[[ \t]*\n(?!\s*\{\s*"(role|content)")')  # and not a conversation
+_KEY = re.compile(r'[ \t]*"[^"\n]*"[ \t]*:')
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _ENCODINGS = {  # UTF-32's mark begins with UTF-16's, so it comes first.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -130,41 +133,79 @@ def _lines(text: _Text) -> Iterator[Entry]:
 
 def _json_entries(text: _Text) -> Iterator[Entry]:
     """Values are read one after another, so they may span lines."""
+    open_array = None  # the place of a broken array, whose items are being read one by one
     while text.has_more():
         found = _VALUE_START.search(text.held, text.at)
         gap = text.take(found.start() if found else len(text.held))
         if not found:
             continue
-        entry = _json_entry(text, indent=len(gap.rpartition("\n")[2]))
-        if isinstance(entry.value, list) and entry.value and not _is_conversation(entry.value):
-            for number, item in enumerate(entry.value, 1):
-                yield Entry(f"{entry.place}, item {number}", item)
+        if open_array and found[0] == "]":
+            text.take(text.at + 1)
+            open_array = None
+            continue
+        place = f"line {text.line}"
+        try:
+            value, end = _decode(text)
+        except EntryError as error:
+            if not open_array and _ARRAY_OF_ROWS.match(text.held, text.at):
+                text.take(text.at + 1)
+                open_array = place
+            else:
+                indent = len(gap.rpartition("\n")[2])
+                yield Entry(place, _take_broken_value(text, indent), str(error))
         else:
-            yield entry
+            yield from _entries_in(place, value, source=text.take(end))
+    if open_array:
+        yield Entry(open_array, "[", "not valid JSON (the array is never closed)")
 
 
-def _json_entry(text: _Text, indent: int) -> Entry:
-    place = f"line {text.line}"
+def _entries_in(place: str, value: object, source: str) -> Iterator[Entry]:
+    if fault := _encoding_fault(source):
+        yield Entry(place, source, fault)
+    elif isinstance(value, list) and value and not _is_conversation(value):
+        for number, item in enumerate(value, 1):
+            yield Entry(f"{place}, item {number}", item)
+    else:
+        yield Entry(place, value)
+
+
+def _decode(text: _Text, skip: int = 0) -> tuple[object, int]:
+    """The value that starts `skip` characters on, and its end. It takes nothing. Raises `EntryError`."""
     while True:
         try:
-            value, end = json.JSONDecoder(strict=False).raw_decode(text.held, text.at)
+            return json.JSONDecoder(strict=False).raw_decode(text.held, text.at + skip)
         except json.JSONDecodeError as error:
             line = text.line + text.held.count("\n", text.at, error.pos)
             is_cut = error.pos >= len(text.held) or error.msg.startswith("Unterminated")
-            if is_cut and text.read_more():
-                continue
-            fault = f"not valid JSON ({error.msg.removesuffix(' at')}, at line {line})"
+            if not (is_cut and text.read_more()):
+                reason = error.msg.removesuffix(" at")
+                raise EntryError(f"not valid JSON ({reason}, at line {line})") from None
         except (ValueError, RecursionError):
-            fault = "the JSON is nested too deeply or holds too long a number"
-        else:
-            source = text.take(end)
-            undecoded = _encoding_fault(source)
-            return Entry(place, source if undecoded else value, undecoded)
-        # The broken value is taken to be this line, and those that are laid out as its inside and its end.
-        first, inside = text.take_line(), re.compile(rf"[ \t]{{{indent + 1}}}|[ \t]*[\]}}]")
-        while text.has_more() and inside.match(text.held, text.at):
+            raise EntryError("the JSON is nested too deeply or holds too long a number") from None
+
+
+def _take_broken_value(text: _Text, indent: int) -> str:
+    """Take this line, and those that are laid out as its inside and its end. Returns the first."""
+    first = text.take_line().strip()
+    inside = re.compile(rf"[ \t]{{{indent}}}[ \t\]}}]")
+    goes_on = first.endswith(("{", "[", ",", ":")) or (text.has_more() and _KEY.match(text.held, text.at))
+    if goes_on:
+        while text.has_more() and inside.match(text.held, text.at) and not _starts_a_row(text):
             text.take_line()
-        return Entry(place, first.strip(), fault)
+    return first
+
+
+def _starts_a_row(text: _Text) -> bool:
+    opening = _OBJECT_START.match(text.held, text.at)
+    if not opening:
+        return False
+    try:
+        value, _ = _decode(text, skip=len(opening[0]))
+    except EntryError:
+        return False
+    fields = Entry("", value).fields()
+    is_part_of_a_message = "role" in fields or fields.get("type") in ("text", "input_text")
+    return not is_part_of_a_message and any(key in fields for key in (*_TEXT_KEYS, "messages", "body"))
 
 
 def _encoding_fault(source: str) -> str | None:

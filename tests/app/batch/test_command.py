@@ -141,6 +141,44 @@ def test_after_a_kill_no_row_is_lost_or_repeated(server, files):
     assert set(kept[:-1]) < set(files[1].read_text().splitlines())
 
 
+@pytest.mark.parametrize("kept", [[0, 1], [2, 0]])
+@pytest.mark.parametrize("separators", [(", ", ": "), (",", ":")])
+def test_an_output_saved_with_a_bom_and_no_last_newline_resumes(server, files, kept, separators):
+    write(files[0], ['"a"', '"b"', '"c"'])
+    batch(files, "--url", server.url)
+    first = results(files)
+    files[1].write_text(
+        "\r\n".join(json.dumps(first[row], separators=separators) for row in kept), "utf-8-sig"
+    )
+    assert "Resuming: 2 of 3" in batch(files, "--url", server.url).output
+    found = [json.loads(line) for line in files[1].read_text("utf-8-sig").splitlines()]
+    assert [each["row"] for each in found] == [1, 2, 3]
+    assert [found[row] for row in kept] == [first[row] for row in kept]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "cut\n  {"prompt": "a"}\n\t"b"\n',
+        '{"prompt": "no comma"\n  "n": 2}\n"a"\n"b"',
+        '{"id": 1,\n  {"n": 1, "prompt": "a"}\n  {\n    "prompt": "b"\n  }\n',
+        '{\n  "messages": [\n    {"role": "user", "content": oops},\n    {"role": "user", "content": [\n'
+        '      {"type": "text", "text": "x"}]}\n  ]\n}\n"a"\n"b"',
+        '[\n  {\n    "prompt": oops\n  },\n  {\n    "prompt": "a"\n  },\n  "b"\n]\n',
+    ],
+)
+def test_a_broken_row_costs_one_error_and_no_other_row(files, text):
+    files[0].write_text(text)
+    broken, *good = read_entries(files[0])
+    assert broken.fault.startswith("not valid JSON")
+    assert [entry.fields()["prompt"] for entry in good] == ["a", "b"]
+
+
+def test_an_array_that_was_cut_between_two_rows_ends_in_an_error(files):
+    files[0].write_text('[\n  "a",\n  "b",\n')
+    assert [bool(entry.fault) for entry in read_entries(files[0])] == [False, False, True]
+
+
 def test_no_file_is_spoilt_by_a_wrong_command(server, files):
     write(files[0], ['"a"', '"b"'])
     assert "cannot reach" in batch(files, "--url", f"127.0.0.1:{free_port()}").output

@@ -51,3 +51,26 @@ def test_a_row_that_a_healthy_worker_keeps_failing_is_recorded():
 def test_what_would_fail_every_row_stops_the_run(status, message):
     with pytest.raises(CommandError, match=message):
         run(lambda *_: status)
+
+
+def test_ctrl_c_during_a_refused_rows_next_attempt_leaves_no_request_behind():
+    async def interrupt():
+        attempts, asking_again = [], asyncio.Event()
+
+        async def fetch(path, body=None):
+            attempts.append(path)
+            if len(attempts) == 3:  # after /capacity and the refusal
+                asking_again.set()
+                await asyncio.Event().wait()
+            return Answer(503, "{}", None, retry_after=1)
+
+        client = SimpleNamespace(fetch=fetch, target=Target("localhost"), endpoint=Endpoint.CHAT, model="m")
+        rows = [Row(1, Entry("", "Hi"))]
+        sending = asyncio.create_task(Sender(client, RowOptions(), print).run(rows, None, print))
+        await asking_again.wait()
+        sending.cancel()
+        await asyncio.wait([sending])
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        assert runner.run(interrupt()) == set()
