@@ -1,5 +1,6 @@
 """The application on a socket of our own: for `llm-runner serve`, or for one command's own use."""
 
+import asyncio
 import errno
 import logging
 import os
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 import uvicorn
@@ -61,6 +63,27 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
+class _Server(uvicorn.Server):
+    """uvicorn has no option for the time that a TLS handshake may take, so this opens the sockets itself."""
+
+    def __init__(self, config: uvicorn.Config, handshake_seconds: float) -> None:
+        super().__init__(config)
+        self._handshake_seconds = handshake_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        tls_seconds = self._handshake_seconds if self.config.ssl else None
+        for listener in sockets or ():
+            server = await asyncio.get_running_loop().create_server(
+                partial(Connection, self.config, self.server_state, self.lifespan.state),
+                sock=listener,
+                backlog=self.config.backlog,
+                ssl=self.config.ssl,
+                ssl_handshake_timeout=tls_seconds,
+            )
+            self.servers.append(server)
+
+
 def make_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
     tls = _tls(settings)
     config = uvicorn.Config(
@@ -76,7 +99,7 @@ def make_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
         timeout_keep_alive=settings.keep_alive_seconds,
         timeout_graceful_shutdown=1,  # the drain is over by then
     )
-    return uvicorn.Server(config)
+    return _Server(config, settings.receive_timeout_seconds)
 
 
 def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:

@@ -19,6 +19,8 @@ _IN_THE_CHECKPOINT = (
 )
 _ADAPTER = Refused("give the adapter as the model; it is merged at load")
 _REPLICAS = Refused("run a worker for each GPU behind HAProxy")
+_CORS = Refused("leave it out; --allowed-origins allows GET and POST with any header, and no cookies")
+_PROXY = Refused("have a proxy in front of the worker do that")
 
 # A key is a switch, a flag with one of its values, or a flag with any value (`*`).
 FLAGS: dict[str, str | Refused | None] = {
@@ -70,10 +72,17 @@ FLAGS: dict[str, str | Refused | None] = {
     "--enable-lora": _ADAPTER,
     "--lora-modules *": _ADAPTER,
     "--hf-token *": Refused("set the variable HF_TOKEN"),
-    "--kv-cache-dtype *": Refused("the cache has the model's dtype"),
+    "--kv-cache-dtype *": Refused("leave it out; the cache has the model's dtype"),
     "--no-enable-prefix-caching": Refused('send "cache_prompt": false, or a "cache_salt"'),
     "--speculative-config *": Refused("prompt lookup is on already; --draft-model names a draft model"),
-    "--tokenizer *": Refused("the model's own is used, a GGUF file's too"),
+    "--tokenizer *": Refused("put its files in the model's folder; a GGUF file has its own"),
+    "--allowed-headers *": _CORS,
+    "--allowed-methods *": _CORS,
+    "--allow-credentials": _CORS,
+    "--middleware *": _PROXY,
+    "--ssl-ca-certs *": _PROXY,
+    "--ssl-cert-reqs *": _PROXY,
+    "--uds *": Refused("listen on loopback with --port, or run `uvicorn app.main:app --uds`"),
 }
 VARIABLES = {"auth_token": "VLLM_API_KEY"}
 _SEVERAL = ("--served-model-name", "--api-key")  # vLLM takes the words that follow these too
@@ -151,7 +160,16 @@ def _translate_flag(flag: str, values: list[str], own: Mapping[str, bool], resul
     elif accepted := [
         key.partition(" ")[2] for key in FLAGS if key.startswith(f"{flag} ") and key[-1] != "*"
     ]:
-        result.refused.append(f"{flag}: only {', '.join(accepted)}")
+        result.refused.append(f"{flag}: leave it out, or give {' or '.join(accepted)}")
     else:
-        close = get_close_matches(flag, own, 1, 0.85)
-        result.refused.append(f"{flag}: did you mean {close[0]}?" if close else flag)
+        result.refused.append(f"{flag}: {_advice_for_unknown(flag, own)}")
+
+
+def _advice_for_unknown(flag: str, own: Mapping[str, bool]) -> str:
+    whole_flag = flag.partition(".")[0]  # vLLM sets one key of a JSON value as --flag.key
+    if whole_flag in own:
+        return f"give {whole_flag} one JSON object"
+    close = get_close_matches(flag, own, 1, 0.85)
+    if close:
+        return f"did you mean {close[0]}?"
+    return "there is no such setting; leave it out, or look for its like in --help"

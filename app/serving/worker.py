@@ -164,11 +164,7 @@ class Worker:
             if llm is not None:
                 self.slots = [llm.slot() for _ in self.gate.places]
                 logger.info("Ready: serving %s to %d at once", self.model_name, self.gate.capacity)
-                if llm.info.sampling_defaults and self.settings.generation_config == "off":
-                    advice = ", ".join(
-                        f"{name} {value}" for name, value in llm.info.sampling_defaults.items()
-                    )
-                    logger.info("The model advises %s; GENERATION_CONFIG=auto makes that the default", advice)
+                _log_advice(self.settings, llm)
             elif on_failure:
                 on_failure()
 
@@ -239,6 +235,16 @@ def _load_model(settings: Settings) -> runner.LLMPipeline | None:
     except Exception:
         logger.exception("Could not load %s", settings.model_id)
     return None
+
+
+def _log_advice(settings: Settings, llm: runner.LLMPipeline) -> None:
+    given = settings.model_fields_set
+    if "max_num_seqs" in given and "capacity" not in given and settings.max_num_seqs > settings.capacity:
+        message = "MAX_NUM_SEQS is %d, but the gate admits only %d at once; set CAPACITY to admit more"
+        logger.info(message, settings.max_num_seqs, settings.capacity)
+    if llm.info.sampling_defaults and settings.generation_config == "off":
+        advice = ", ".join(f"{name} {value}" for name, value in llm.info.sampling_defaults.items())
+        logger.info("The model advises %s; GENERATION_CONFIG=auto makes that the default", advice)
 
 
 async def _worker_of(request: Request) -> Worker:

@@ -1,16 +1,17 @@
-"""TLS, browsers' origins and a model's several names, on one server."""
+"""TLS, browsers' origins, a proxy's prefix and a model's several names."""
 
 import os
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
 
 import httpx
 import pytest
 
 from app.server import make_server
 from app.settings import Settings, SettingsError
-from tests.app.server import CHAT, HELLO, serving
+from tests.app.server import CHAT, HELLO, connect, serving
 from tests.e2e.worker import ROOT
 from tests.programs import require
 
@@ -63,6 +64,32 @@ def test_no_other_origin_may_and_none_by_default(secure, server):
     other = {"Origin": "https://app.example.org"}
     for reply in (secure.get("/health", headers=other), server.http.get("/health", headers=ORIGIN)):
         assert "Access-Control-Allow-Origin" not in reply.headers
+
+
+def test_a_connection_that_never_starts_its_handshake_is_dropped(long_model, pem):
+    given = {"ssl_certfile": pem / "cert", "ssl_keyfile": pem / "key", "receive_timeout_seconds": 0.2}
+    with serving(long_model, **given) as server, connect(server) as client, suppress(ConnectionResetError):
+        client.settimeout(40)  # asyncio's own limit is 60 s
+        assert client.recv(1) == b""
+
+
+@pytest.mark.parametrize("root", ["/models/qwen", "/llm"])
+def test_under_a_root_path_routes_answer_with_the_prefix_and_without(long_model, root):
+    with serving(long_model, root_path=f"{root}/") as server:
+        for prefix in ("", root):
+            assert server.http.post(f"{prefix}/llm", json={"messages": HELLO, "max_tokens": 1}).is_success
+            assert "error" in server.http.post(prefix + CHAT, json={}).json()  # OpenAI's shape
+            assert "<html" in server.http.get(f"{prefix}/").text
+            assert f"'{root}/openapi.json'" in server.http.get(f"{prefix}/docs").text
+            assert server.http.get(f"{prefix}/openapi.json").json()["servers"] == [{"url": root}]
+
+
+@pytest.mark.parametrize(("given", "advised"), [({}, True), ({"capacity": 8}, False)])
+def test_max_num_seqs_alone_gets_a_line_that_names_capacity(long_model, caplog, given, advised):
+    caplog.set_level("INFO", "app")
+    with serving(long_model, max_num_seqs=128, **given) as server:
+        assert server.http.get("/capacity").json()["capacity"] == given.get("capacity", 32)
+    assert ("set CAPACITY" in caplog.text) == advised
 
 
 def test_a_client_command_calls_a_certificate_error_one(secure, pem):

@@ -85,6 +85,7 @@ def test_all_that_cannot_be_honoured_is_refused_at_once_and_no_value_is_shown(se
     ]
     assert "did you mean --capacity?" in error
     assert "hush" not in error
+    assert all(line.partition(": ")[2] for line in error.splitlines()[1:])  # each says what to do
 
 
 @pytest.mark.parametrize("key", FLAGS)
