@@ -10,6 +10,8 @@ PLAIN = ("float32", "bfloat16", "float16")
 # The bits of a code, the inputs in a group, what else it has, and the bits of each weight on disk.
 QUANTISED = {
     "gptq": (4, 128, {"offsets", "order"}, 4.16),
+    "q2_k": (2, 16, {"offsets"}, 2.63),
+    "q3_k": (3, 16, set(), 3.44),
     "q4_0": (4, 32, set(), 4.5),
     "q4_k": (4, 32, {"offsets"}, 4.5),
     "q5_k": (5, 32, {"offsets"}, 5.5),

@@ -50,8 +50,8 @@ class Matrix(Protocol):
 class RowMatrix(nn.Module):
     """A row of bytes for each output, in buffers, so that accelerate can move or offload them."""
 
-    values: Tensor  # Weights, whole codes, or the low four bits of two codes: [count * outputs, ...]
-    high: Tensor | None  # the next two bits of four codes
+    values: Tensor  # Weights, whole codes, or the low bits of several codes in a byte: [count * outputs, ...]
+    high: Tensor | None  # the other bits of codes of 3, 5 or 6; see `_low_bits`
     bias: Tensor | None
     factors: Tensor | None  # for each output; see `narrow_scales`
     scales: Tensor | None
@@ -171,9 +171,17 @@ def _row_parts(weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
     parts["factors"], weights = narrow_scales(weights)
     parts |= {name: it for name in ("scales", "offsets") if (it := getattr(weights, name)) is not None}
     codes = weights.values.view(torch.uint8)
-    if 4 < weights.bits <= 6:
-        parts["high"] = _pack(codes >> 4, 2)
-    return parts | {"values": codes if weights.bits > 6 else _pack(codes & 15, 4)}
+    if weights.bits > 6:
+        return parts | {"values": codes}
+    low = _low_bits(weights.bits)
+    if weights.bits > low:
+        parts["high"] = _pack(codes >> low, weights.bits - low)
+    return parts | {"values": _pack(codes & 2**low - 1, low)}
+
+
+def _low_bits(bits: int) -> int:
+    """Codes of up to 6 bits are stored as two fields, each of a width that divides a byte."""
+    return 2 if bits < 4 else 4
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
@@ -187,8 +195,9 @@ def unpack(values: Tensor, high: Tensor | None, bits: int, inputs: int, *, is_fp
     """The codes in some rows of a `RowMatrix`."""
     if bits > 6:
         return values.view(torch.float8_e4m3fn) if is_fp8 else values
-    codes = _fields(values, 4)[:, :inputs]
-    return codes if high is None else codes | _fields(high, 2)[:, :inputs] << 4
+    low = _low_bits(bits)
+    codes = _fields(values, low)[:, :inputs]
+    return codes if high is None else codes | _fields(high, bits - low)[:, :inputs] << low
 
 
 def _fields(packed: Tensor, bits: int) -> Tensor:

@@ -21,7 +21,7 @@ class Weights:
     bias: Tensor | None = None  # [outputs]
     scales: Tensor | None = None  # [outputs, groups]
     offsets: Tensor | None = None  # [outputs, groups]
-    bits: int = 8  # of a code: 4 to 8
+    bits: int = 8  # of a code: 2 to 8
     group: int = 0  # Inputs that share a scale; the last group may be short. 0: the whole row.
     levels: Tensor | None = None  # [16], for codes of 4 bits
     order: Tensor | None = None  # [inputs]: column j multiplies input order[j]
@@ -43,7 +43,7 @@ class Weights:
 
     def _check_codes(self) -> None:
         kind = (self.values.dtype, self.bits)
-        if kind not in [(torch.float8_e4m3fn, 8), *((torch.uint8, bits) for bits in range(4, 9))]:
+        if kind not in [(torch.float8_e4m3fn, 8), *((torch.uint8, bits) for bits in range(2, 9))]:
             raise ValueError(f"codes of {self.bits} bits in {self.values.dtype} are not supported")
         if self.levels is not None and self.bits != 4:
             raise ValueError(f"a table of levels for codes of {self.bits} bits")

@@ -23,14 +23,25 @@ class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
-    CODES4 = 3
-    CODES6 = 4
-    CODES8 = 5
-    TABLE4 = 6
+    CODES2 = 3
+    CODES3 = 4
+    CODES4 = 5
+    CODES5 = 6
+    CODES6 = 7
+    CODES8 = 8
+    TABLE4 = 9
 
 
 _PLAIN = {Format.BFLOAT16: torch.bfloat16, Format.FLOAT16: torch.float16, Format.FLOAT32: torch.float32}
-_CODE_BITS = {Format.CODES4: 4, Format.CODES6: 6, Format.CODES8: 8, Format.TABLE4: 4}
+_CODE_BITS = {
+    Format.CODES2: 2,
+    Format.CODES3: 3,
+    Format.CODES4: 4,
+    Format.CODES5: 5,
+    Format.CODES6: 6,
+    Format.CODES8: 8,
+    Format.TABLE4: 4,
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class PanelLayout:
             panel_bytes = panel * (-(-depth // group) * header + depth * _CODE_BITS[form] // 8)
         rows = weights.outputs + -weights.outputs % (2 * panel)  # whole strips
         sizes = {
-            "panels": rows // panel * panel_bytes,
+            "panels": -(-weights.outputs // panel) * panel_bytes,
             "bias": 4 * rows * (weights.bias is not None),
             "factors": 4 * rows * (form not in _PLAIN),
             "order": 4 * weights.inputs * (weights.order is not None),

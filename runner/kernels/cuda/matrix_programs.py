@@ -13,6 +13,19 @@ def _bytes(source, rows, start, width, COUNT: tl.constexpr):
 
 
 @triton.jit
+def _fields(source, rows, turn, width, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    """DEPTH fields of 1, 2, 4 or 8 bits from each row. A byte has its first in its lowest bits."""
+    fields = _bytes(source, rows, turn * (DEPTH * BITS // 8), width, DEPTH * BITS // 8).to(tl.int32)
+    if BITS <= 4:
+        fields = tl.interleave(fields & 15, fields >> 4)
+    if BITS <= 2:
+        fields = tl.interleave(fields & 3, fields >> 2)
+    if BITS == 1:
+        fields = tl.interleave(fields & 1, fields >> 1)
+    return fields
+
+
+@triton.jit
 def _by_group(source, rows, start, groups, group, DEPTH: tl.constexpr, RUN: tl.constexpr):
     """Each weight's scale or offset. No run of RUN inputs crosses from one group to the next."""
     columns = tl.minimum((start + tl.arange(0, DEPTH // RUN) * RUN) // group, groups - 1)
@@ -31,15 +44,12 @@ def _weights(
         weights = _bytes(values, rows, turn * DEPTH, width, DEPTH)
     else:
         if BITS > 6:
-            codes = _bytes(values, rows, turn * DEPTH, width, DEPTH).to(tl.int32)
+            codes = _fields(values, rows, turn, width, 8, DEPTH)
         else:
-            pairs = _bytes(values, rows, turn * (DEPTH // 2), width, DEPTH // 2).to(tl.int32)
-            codes = tl.interleave(pairs & 15, pairs >> 4)
-        if high is not None:
-            fours = _bytes(high, rows, turn * (DEPTH // 4), high_width, DEPTH // 4).to(tl.int32)
-            codes |= (
-                tl.interleave(tl.interleave(fours << 4, fours), tl.interleave(fours << 2, fours >> 2)) & 48
-            )
+            low: tl.constexpr = 2 if BITS < 4 else 4
+            codes = _fields(values, rows, turn, width, low, DEPTH)
+            if high is not None:
+                codes |= _fields(high, rows, turn, high_width, BITS - low, DEPTH) << low
         if levels is not None:
             table = tl.broadcast_to(tl.load(levels + tl.arange(0, 16))[None, :], (rows.shape[0], 16))
             weights = tl.gather(table, codes, 1)

@@ -37,7 +37,7 @@ def test_products_of_runs_of_inputs_add_up(form):
         (lambda: Weights(CODES), "without scales"),
         (lambda: Weights(CODES, scales=torch.ones(2, 3), group=32), r"scales of shape \(2, 3\)"),
         (lambda: Weights(CODES, scales=torch.ones(2, 8), group=8), "groups of 8"),
-        (lambda: Weights(CODES, scales=torch.ones(2, 1), bits=3), "3 bits"),
+        (lambda: Weights(CODES, scales=torch.ones(2, 1), bits=1), "1 bits"),
         (lambda: random_weights("q4_0", 2, 64).take_inputs(0, 16), "not whole groups"),
         (lambda: random_weights("gptq", 2, 256).take_inputs(0, 128), "not whole groups"),
         (lambda: Weights.join([random_weights("gptq", 2, 256, seed=seed) for seed in (0, 1)]), "joined"),

@@ -2,6 +2,7 @@
 //
 // A panel is a run of groups. A group is its scales and perhaps its offsets, in float16, then its blocks.
 // A block holds 16 inputs, as four steps; a step gives each lane of two vectors four codes, one a byte.
+// Narrower codes share bytes. Their low bits (2 or 4) lie in one plane of vectors, and any others in a second.
 #pragma once
 
 #include "matrix.h"
@@ -12,9 +13,18 @@ constexpr int VECTOR_BYTES = 4 * LANES;
 // The sums, two vectors of codes and what unpacks them must fit the registers.
 constexpr int CODE_TILE_ROWS = TILE_ROWS == 8 ? 8 : 4;
 
-constexpr int block_bytes(Format format) {
-    return (format == CODES8 ? 8 : format == CODES6 ? 6 : 4) * VECTOR_BYTES;
+constexpr int code_bits(Format format) {
+    if (format == TABLE4) return 4;
+    return format == CODES8 ? 8 : 2 + (format - CODES2);
 }
+
+constexpr int low_bits(Format format) {
+    if (format == CODES8) return 8;
+    return code_bits(format) < 4 ? 2 : 4;
+}
+
+constexpr int high_bits(Format format) { return code_bits(format) - low_bits(format); }
+constexpr int block_bytes(Format format) { return code_bits(format) * VECTOR_BYTES; }
 
 inline int64_t header_bytes(const Matrix& matrix) { return (1 + matrix.has_offsets) * PANEL * 2; }
 
@@ -25,20 +35,24 @@ inline Bytes table_of(const Matrix& matrix) {
     return table;
 }
 
-// Below 8 bits, the two vectors share one for their low four bits. Two more vectors hold the high two.
+// A plane holds BITS bits of each of a block's eight vectors of codes. Return those of one, from bit AT up.
+template <int BITS, int AT>
+ALWAYS_INLINE inline Bytes read_plane(const char* plane, int vector) {
+    constexpr int PER_BYTE = 8 / BITS;
+    constexpr uint8_t MASK = ((1 << BITS) - 1) << AT;
+    const Bits packed = load<Bits>(plane + vector / PER_BYTE * VECTOR_BYTES);
+    const int shift = vector % PER_BYTE * BITS - AT;
+    return (Bytes)(shift >= 0 ? packed >> shift : packed << -shift) & MASK;
+}
+
+// One step's two vectors of codes. A table's codes become its entries.
 template <Format FORMAT>
 ALWAYS_INLINE inline void unpack_step(const char* block, int step, Bytes table, Bytes* w) {
+    constexpr int LOW = low_bits(FORMAT), HIGH = high_bits(FORMAT);
     UNROLLED for (int v = 0; v < 2; v++) {
-        if constexpr (FORMAT == CODES8) {
-            w[v] = load<Bytes>(block + (2 * step + v) * VECTOR_BYTES);
-        } else {
-            w[v] = (Bytes)(load<Bits>(block + step * VECTOR_BYTES) >> 4 * v) & 15;
-            if constexpr (FORMAT == TABLE4) w[v] = look_up(table, w[v]);
-            if constexpr (FORMAT == CODES6) {
-                Bits high = load<Bits>(block + (STEPS + v) * VECTOR_BYTES);
-                w[v] |= (Bytes)(step < 2 ? high << (4 - 2 * step) : high >> (2 * step - 4)) & 0x30;
-            }
-        }
+        w[v] = read_plane<LOW, 0>(block, 2 * step + v);
+        if constexpr (HIGH > 0) w[v] |= read_plane<HIGH, LOW>(block + LOW * VECTOR_BYTES, 2 * step + v);
+        if constexpr (FORMAT == TABLE4) w[v] = look_up(table, w[v]);
     }
 }
 
@@ -46,7 +60,7 @@ ALWAYS_INLINE inline void unpack_step(const char* block, int step, Bytes table, 
 inline void widen_codes(const Matrix& matrix, int64_t index, Vec* out) {
     const char* at = matrix.panel(index);
     Vec scales[2] = {}, offsets[2] = {};
-    with_format<CODES4, CODES8>(matrix.levels ? CODES4 : matrix.format, [&](auto format) {
+    with_format<CODES2, CODES8>(matrix.levels ? CODES4 : matrix.format, [&](auto format) {
         for (int64_t first = 0; first < matrix.inputs; first += BLOCK, at += block_bytes(format)) {
             if (first % matrix.group == 0) {
                 for (int v = 0; v < 2; v++) {
@@ -161,7 +175,7 @@ template <int ROWS, Format FORMAT>
 __attribute__((noinline)) void multiply_codes(const Matrix& matrix, const char* at, const char* x,
                                               const char* ahead, int64_t pace, Vec* out) {
     // Narrow codes add up in 16 bits for a whole span, which saves a multiplication.
-    constexpr bool NARROW = !HAS_VNNI && (FORMAT == CODES4 || FORMAT == CODES6);
+    constexpr bool NARROW = !HAS_VNNI && FORMAT <= CODES6;
     const int64_t stride = rounded_bytes(matrix), spans = matrix.group / matrix.span;
     const int64_t header_size = header_bytes(matrix), blocks = matrix.span / BLOCK;
     const bool has_offsets = matrix.has_offsets;

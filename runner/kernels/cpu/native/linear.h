@@ -66,7 +66,7 @@ inline void multiply_rounded(const Matrix& matrix, int64_t index, const char* x,
     int64_t steps = ceil_div(matrix.inputs, BLOCK) * STEPS;
     int64_t pace = ceil_div(matrix.panel_bytes, steps * ceil_div(rows, CODE_TILE_ROWS));
     const char* ahead = panel + matrix.panel_bytes - steps * pace + LOOKAHEAD;
-    with_format<CODES4, TABLE4>(matrix.format, [&](auto format) {
+    with_format<CODES2, TABLE4>(matrix.format, [&](auto format) {
         for_each_tile<CODE_TILE_ROWS>(rows, [&](int64_t first, auto height) {
             const char* from = x + first * rounded_bytes(matrix);
             Vec* to = out + first * (STRIP / LANES);

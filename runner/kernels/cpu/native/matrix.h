@@ -1,6 +1,8 @@
 // Packed weights, and how the plain formats widen to float32. pack.h does the packing.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 // A panel holds this many outputs' weights: those for the first input, then those for the next, and so on.
@@ -9,10 +11,10 @@ constexpr int STRIP = 2 * PANEL;
 typedef Vec StripRow[STRIP / LANES];
 
 // The plain formats, then codes of so many bits, and codes of four that stand for entries in a table.
-enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, CODES4, CODES6, CODES8, TABLE4 };
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4 };
 
 struct Matrix {
-    char* panels;       // an even number of them, padded with zeros
+    char* panels;       // the last is padded with zeros
     const float* bias;  // [outputs], or null
     int64_t outputs, inputs, panel_bytes;
     Format format;
@@ -25,8 +27,9 @@ struct Matrix {
     int64_t group;  // inputs that share a scale and an offset
     int64_t span;   // inputs that are rounded together; it divides the group
 
-    bool has_codes() const { return format >= CODES4; }
-    char* panel(int64_t index) const { return panels + index * panel_bytes; }
+    bool has_codes() const { return format >= CODES2; }
+    // The last strip may lack its second panel. Its first then stands in, and those results are dropped.
+    char* panel(int64_t index) const { return panels + std::min(index, (outputs - 1) / PANEL) * panel_bytes; }
 };
 
 template <Format FORMAT>

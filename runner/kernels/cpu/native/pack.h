@@ -23,15 +23,26 @@ void pack_plain(const Matrix& matrix, const Source& source, int64_t index, int64
         }
 }
 
+// The inverse of `read_plane`, for all eight vectors.
+template <int BITS, int AT>
+inline void write_plane(const Bits (&codes)[STEPS][2], char* plane) {
+    constexpr int PER_BYTE = 8 / BITS;
+    constexpr uint32_t MASK = ((1u << BITS) - 1) * 0x01010101;
+    Bits packed[BITS] = {};
+    UNROLLED for (int vector = 0; vector < 2 * STEPS; vector++) {
+        const Bits field = codes[vector / 2][vector % 2] >> AT & MASK;
+        packed[vector / PER_BYTE] |= field << vector % PER_BYTE * BITS;
+    }
+    std::memcpy(plane, packed, sizeof packed);
+}
+
 // The inverse of `unpack_step`, for a whole block.
 inline void pack_block(const Bits (&codes)[STEPS][2], Format format, char* block) {
-    Bits packed[2 * STEPS] = {};
-    UNROLLED for (int step = 0; step < STEPS; step++)
-        UNROLLED for (int v = 0; v < 2; v++) {
-            packed[step] |= (codes[step][v] & 0x0f0f0f0f) << 4 * v;
-            packed[STEPS + v] |= (codes[step][v] & 0x30303030) >> 4 << 2 * step;
-        }
-    std::memcpy(block, format == CODES8 ? (const void*)codes : packed, block_bytes(format));
+    with_format<CODES2, TABLE4>(format, [&](auto constant) {
+        constexpr int LOW = low_bits(decltype(constant)::value), HIGH = high_bits(decltype(constant)::value);
+        write_plane<LOW, 0>(codes, block);
+        if constexpr (HIGH > 0) write_plane<HIGH, LOW>(codes, block + LOW * VECTOR_BYTES);
+    });
 }
 
 inline void pack_codes(const Matrix& matrix, const Source& source, int64_t index, int64_t rows) {

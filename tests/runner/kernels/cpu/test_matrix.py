@@ -40,7 +40,7 @@ def test_rows_are_read_back(library, form):
     assert_near(pack(library, *stack).rows(torch.arange(140)), expected, weight_error(form))
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("pattern", [(1, 1), (-1, -1), (1, -1), (1, 0, 0, 0), (1, 0, 0, 0, 1, 1, 0, 0)])
 def test_the_largest_codes_and_inputs_do_not_overflow(library, bits, pattern):
     codes = torch.full((1, 256), 2**bits - 1, dtype=torch.uint8)

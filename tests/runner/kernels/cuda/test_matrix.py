@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 # Between them they take every branch of the programs.
-BRANCHES = ("gptq", "q6_k", "int8", "fp8", "nf4")
+BRANCHES = ("gptq", "q3_k", "q6_k", "int8", "fp8", "nf4")
 CHOICES = torch.tensor([[2, 0], [3, 2], [0, 3], *[[2, 2]] * 8])  # none for expert 1; 3 is no expert
 
 

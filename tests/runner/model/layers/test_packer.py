@@ -40,7 +40,7 @@ def test_packed_weights_are_little_larger_than_on_disk(packer, form):
     bits, *_, on_disk = QUANTISED[form]
     stack = [random_weights(form, 512, 1024, bias=False)] * 2
     held = held_bytes(packer.pack(stack, "cpu"))
-    assert held <= (1.6 if bits in (5, 6) else 1.15) * 2 * 512 * 1024 * on_disk / 8
+    assert held <= {2: 1.55, 3: 1.2}.get(bits, 1.15) * 2 * 512 * 1024 * on_disk / 8
     assert packer.size([weights.to("meta") for weights in stack], "cpu") == pytest.approx(held, rel=0.001)
 
 
