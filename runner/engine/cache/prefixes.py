@@ -1,4 +1,4 @@
-"""Finds cached prefixes, and chooses the landmarks at which a sequence leaves one behind.
+"""Finds cached prefixes, and chooses the state checkpoints at which a sequence leaves one behind.
 
 Full attention can go on from any block boundary. A window or a recurrent state can only where the blocks
 before that boundary, or the state at it, were kept. Keeping them everywhere would fill the cache.
@@ -24,7 +24,7 @@ class Prefixes:
         self._layout, self._blocks, self._states, self._shared = layout, blocks, states, shared
         self._full = [group for group, window in enumerate(layout.windows) if window is None]
         self._windowed = [group for group, window in enumerate(layout.windows) if window]
-        self._has_landmarks = bool(self._windowed or layout.state_slots)
+        self._needs_checkpoints = bool(self._windowed or layout.state_slots)
 
     def hashed(self, sequence: Sequence, length: int) -> int:
         """Work out the hashes of its full blocks within `length`, and return their number."""
@@ -42,7 +42,7 @@ class Prefixes:
         size, own = self._layout.block_size, self.hashed(sequence, sequence.first_output)
         missing = self.cached_blocks(sequence)
         for prompt in prompts:
-            coming = [position // size - 1 for position in prompt.landmarks if position > prompt.computed]
+            coming = [position // size - 1 for position in prompt.checkpoints if position > prompt.computed]
             if prompt.published <= missing < self.hashed(prompt, prompt.known):
                 coming.append(missing)
             if any(
@@ -79,12 +79,12 @@ class Prefixes:
 
     def mark_prompt(self, sequence: Sequence) -> None:
         """Its end is where the same prompt, or the conversation's next turn, will go on from."""
-        sequence.landmarks.clear()
+        sequence.checkpoints.clear()
         self._mark(sequence, [sequence.first_output, len(sequence.tokens) - _OPENING_TOKENS])
 
     def mark_partings(self, prompt: Sequence, stop: int, others: Iterable[Sequence]) -> None:
         """Mark where most of the `others` part from `prompt`, within its next span."""
-        if not self._has_landmarks:
+        if not self._needs_checkpoints:
             return
         first, end = prompt.published, self.hashed(prompt, min(stop + self._layout.block_size, prompt.known))
         partings: Counter[int] = Counter()
@@ -98,16 +98,16 @@ class Prefixes:
         self._mark(prompt, [position for position, _ in partings.most_common(_PARTINGS)])
 
     def is_wanted(self, sequence: Sequence, group: int, index: int) -> bool:
-        """Whether a window needs that block to go on from one of the landmarks."""
+        """Whether a window needs that block to go on from one of the checkpoints."""
         layout = self._layout
         return any(
-            layout.first_needed(group, at) <= index < at // layout.block_size for at in sequence.landmarks
+            layout.first_needed(group, at) <= index < at // layout.block_size for at in sequence.checkpoints
         )
 
     def _mark(self, sequence: Sequence, positions: list[int]) -> None:
-        if self._has_landmarks:
+        if self._needs_checkpoints:
             counts = (self.hashed(sequence, position) for position in positions if position > 0)
-            sequence.landmarks.update(count * self._layout.block_size for count in counts if count)
+            sequence.checkpoints.update(count * self._layout.block_size for count in counts if count)
 
     def _most_that_may_do(self, hashes: list[bytes], count: int) -> int:
         """`count` if the states and windows can go on after that many blocks; else the next count to try."""

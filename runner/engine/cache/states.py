@@ -25,10 +25,10 @@ class RecurrentStates:
         return sequence.next_state is not None
 
     def plan(self, sequence: Sequence, stop: int) -> StateSlots:
-        """The slots of its span up to `stop`. It keeps the landmarks on the way, as far as slots are free."""
+        """The slots of its span up to `stop`. It keeps the checkpoints on the way, as far as slots are free."""
         assert sequence.next_state is not None
         kept = []
-        for position in sequence.landmarks if stop > sequence.computed + 1 else ():
+        for position in sequence.checkpoints if stop > sequence.computed + 1 else ():
             if sequence.computed < position < stop and self.pool.free:
                 sequence.states[position] = self.pool.allocate()
                 kept.append((position, sequence.states[position]))
@@ -51,10 +51,12 @@ class RecurrentStates:
         if (slot := sequence.states.get(position)) is None or self.pool.find(block_hash) is not None:
             return
         self.pool.set_hash(slot, block_hash)
-        if position not in sequence.landmarks:
-            for passed, drop in zip(sequence.passed, (self.pool.demote, self.pool.forget), strict=False):
+        if position not in sequence.checkpoints:
+            for passed, drop in zip(
+                sequence.reply_states, (self.pool.demote, self.pool.forget), strict=False
+            ):
                 drop(passed)
-            sequence.passed = (block_hash, *sequence.passed[:1])
+            sequence.reply_states = (block_hash, *sequence.reply_states[:1])
 
     def take(self, sequence: Sequence, states: dict[int, int]) -> None:
         """Let a sequence that holds none hold these slots, by position."""

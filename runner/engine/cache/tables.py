@@ -112,7 +112,7 @@ class BlockTables:
             end = self.layout.blocks_for(parent.computed)
             self._hold(child, tuple(Table(table.between(0, end), table.first) for table in parent.tables))
         self.states.take(child, {at: slot for at, slot in parent.states.items() if at <= parent.computed})
-        child.block_hashes, child.landmarks = list(parent.block_hashes), set(parent.landmarks)
+        child.block_hashes, child.checkpoints = list(parent.block_hashes), set(parent.checkpoints)
         child.computed, child.published, child.long_rope = parent.computed, parent.published, parent.long_rope
         parent.writable = 0
 
@@ -133,7 +133,7 @@ class BlockTables:
     def truncate(self, sequence: Sequence, length: int) -> None:
         del sequence.tokens[length:]
         del sequence.block_hashes[length // self.block_size :]
-        sequence.landmarks = {position for position in sequence.landmarks if position <= length}
+        sequence.checkpoints = {position for position in sequence.checkpoints if position <= length}
         self.rewind(sequence, length)
 
     def _tables(self, sequence: Sequence) -> tuple[Table, ...]:
