@@ -183,7 +183,7 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
 def load_settings(**flags: Any) -> Settings:
     """Read flags, then variables, then `./.env`; the first to give a setting wins."""
     try:
-        given = {}
+        given: dict[str, Any] = {}
         environment = _environment()
         for name, value in read_env_file(Path(".env")).items():
             if name.lower() in Settings.model_fields:
