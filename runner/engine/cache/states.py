@@ -25,7 +25,7 @@ class RecurrentStates:
         return sequence.next_state is not None
 
     def plan(self, sequence: Sequence, stop: int) -> StateSlots:
-        """The slots of its span up to `stop`. It keeps the checkpoints on the way, as far as slots are free."""
+        """The slots of its span up to `stop`. It keeps the checkpoints on the way while slots are free."""
         assert sequence.next_state is not None
         kept = []
         for position in sequence.checkpoints if stop > sequence.computed + 1 else ():
