@@ -1,4 +1,4 @@
-"""Mix every feature with overload, hang-ups and bad input, then check that nothing was lost or leaked.
+"""Mix every feature with overload, waits, hang-ups and bad input, then check that nothing was lost or leaked.
 
     python -m dev.checks.soak             a tiny model: 20,000 requests, plus one for each 503
     python -m dev.checks.soak --padded    a tiny BLOOM, which takes the padded backend
@@ -19,14 +19,23 @@ from pathlib import Path
 
 import aiohttp
 
-from dev.checks.soak.audit import Holdings, check_accounts, check_holdings, read_metrics, settled_holdings
+from dev.checks.soak.audit import (
+    Holdings,
+    check_accounts,
+    check_holdings,
+    check_waits,
+    read_metrics,
+    settled_holdings,
+)
 from dev.checks.soak.traffic import ADMIN_TOKEN, CAPACITY, CONTEXT, next_ask, slow_off_the_loop
 from dev.checks.soak.visits import Visit, hang_up, see_through
 from dev.results import Check, conclude, say
 from dev.servers import Server, save_tiny_model, worker
 
 ROUNDS = 11
-CLIENTS = CAPACITY + 4
+CLIENTS = CAPACITY + 8
+# So that at the gate some wait and are served, some wait in vain, and some find the queue full.
+QUEUE_SECONDS, MAX_QUEUED_REQUESTS = 0.25, 8
 HANG_UP_SHARE = 0.15
 
 
@@ -75,6 +84,12 @@ def soak(
     return history
 
 
+def small_cache(args: argparse.Namespace) -> str:
+    if args.model:
+        return "56MiB"
+    return "4608KiB" if args.padded else "576KiB"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     model = parser.add_mutually_exclusive_group()
@@ -84,6 +99,7 @@ def main() -> int:
     length.add_argument("--requests", type=int, default=20_000)
     length.add_argument("--minutes", type=float)
     parser.add_argument("--kv-cache-bytes", help="small, to force preemption; default: about 1,200 tokens")
+    parser.add_argument("--queue-seconds", type=float, default=QUEUE_SECONDS, help="0: nothing waits")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     count = math.inf if args.minutes else args.requests / ROUNDS
@@ -94,9 +110,10 @@ def main() -> int:
         worker(
             args.model or save_tiny_model(Path(folder, "tiny"), "bloom" if args.padded else "llama"),
             CAPACITY=CAPACITY,
+            QUEUE_SECONDS=args.queue_seconds,
+            MAX_QUEUED_REQUESTS=MAX_QUEUED_REQUESTS,
             MAX_MODEL_LEN=CONTEXT,
-            KV_CACHE_BYTES=args.kv_cache_bytes
-            or ("56MiB" if args.model else "4608KiB" if args.padded else "576KiB"),
+            KV_CACHE_BYTES=args.kv_cache_bytes or small_cache(args),
             ADMIN_TOKEN=ADMIN_TOKEN,
             SLOT_SAVE_PATH=Path(folder, "slots"),
             LOG_FORMAT="json",
@@ -107,7 +124,10 @@ def main() -> int:
         complete = Check("Rounds completed", str(len(history)), str(ROUNDS), len(history) == ROUNDS)
         if not complete.passed:
             history.append(settled_holdings(server))
-        return conclude([complete, *check_accounts(server, visits), *check_holdings(history)])
+        checks = [complete, *check_accounts(server, visits), *check_holdings(history)]
+        if args.queue_seconds:
+            checks += check_waits(server)
+        return conclude(checks)
 
 
 if __name__ == "__main__":

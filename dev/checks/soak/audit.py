@@ -22,13 +22,15 @@ _SECONDS_TO_SETTLE = 10
 @dataclass(frozen=True)
 class Holdings:
     places: int
+    queued: int
+    queued_bytes: int
     blocks: int
     threads: int
     descriptors: int
     resident_mb: float = field(compare=False)
 
     def __str__(self) -> str:
-        held = f"{self.places} places, {self.blocks} blocks, {self.threads} threads"
+        held = f"{self.places} places, {self.queued} queued, {self.blocks} blocks, {self.threads} threads"
         return f"{held}, {self.descriptors} descriptors, {self.resident_mb:.1f} MB"
 
 
@@ -53,6 +55,8 @@ def settled_holdings(server: Server) -> Holdings:
         time.sleep(0.3)  # for the worker to close that connection too
         now = Holdings(
             metrics["in_flight"],
+            metrics["queued"],
+            metrics["queued_bytes"],
             metrics["cache_blocks_used"],
             process.num_threads(),
             process.num_fds(),
@@ -66,10 +70,11 @@ def settled_holdings(server: Server) -> Holdings:
 def check_holdings(history: Sequence[Holdings]) -> list[Check]:
     first, middle, last = history[0], history[len(history) // 2], history[-1]
     checks = []
-    for name in ("places", "blocks", "threads", "descriptors"):
-        before = 0 if name in ("places", "blocks") else getattr(first, name)
+    for name in ("places", "queued", "queued_bytes", "blocks", "threads", "descriptors"):
+        before = getattr(first, name) if name in ("threads", "descriptors") else 0
         after = getattr(last, name)
-        checks.append(Check(f"{name.capitalize()} held at the end", str(after), f"{before}", after <= before))
+        label = name.replace("_", " ").capitalize()
+        checks.append(Check(f"{label} at the end", str(after), f"{before}", after <= before))
     sizes = " → ".join(f"{each.resident_mb:.1f}" for each in (first, middle, last))
     steady = last.resident_mb <= middle.resident_mb * (1 + MEMORY_GROWTH)
     wanted = f"at most {MEMORY_GROWTH:.0%} more in the second half"
@@ -102,6 +107,16 @@ def check_accounts(server: Server, visits: Sequence[Visit]) -> list[Check]:
         _equal("Admitted requests in /metrics", metrics["request_seconds_count"], admitted),
         _equal("Completion tokens in /metrics", metrics["completion_tokens_total"], logged_tokens),
     ]
+
+
+def check_waits(server: Server) -> list[Check]:
+    """Each way in which a wait at the gate can end must have been tried."""
+    entries, _ = _read_log(server)
+    endings = Counter(entry["outcome"] for entry in entries if "gate_ms" in entry)
+    checks = [_equal("Waits in /metrics", read_metrics(server)["gate_seconds_count"], endings.total())]
+    for name in ("ok", "refused", "cancelled"):
+        checks.append(Check(f"… that ended {name}", f"{endings[name]:,}", "some", endings[name] > 0))
+    return checks
 
 
 def _read_log(server: Server) -> tuple[list[Any], list[str]]:
