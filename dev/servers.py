@@ -55,11 +55,11 @@ def worker(model: str, **settings: object) -> AbstractContextManager[Server]:
 
 @contextmanager
 def started(
-    command: Sequence[str], ready_path: str, env: Mapping[str, str] | None = None
+    command: Sequence[str], ready_path: str, env: Mapping[str, str] | None = None, port: int = 0
 ) -> Iterator[Server]:
     """Run `command`, with `{port}` filled in, until the block ends."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or ending the script would leave it running
-    port = free_port()
+    port = port or free_port()
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         start, log = time.monotonic(), Path(output.name)
         process = subprocess.Popen(

@@ -30,13 +30,14 @@ class HeartbeatReply(BaseModel):
 def describe_runner(settings: Settings, gpus: list[Gpu]) -> dict[str, Any]:
     """The part of a heartbeat that never changes."""
     description: dict[str, Any] = {
-        "label": settings.runner_label or "",
         "runner_url": settings.runner_url,
         "version": settings.version,
         "mode": "single-shot",  # each request is then a session
         "app": f"llm/{settings.model_name}",
         "price_info": {"price": settings.runner_price, "currency": "usd", "unit": settings.runner_price_unit},
     }
+    if settings.runner_label:
+        description["label"] = settings.runner_label
     if gpus:  # The protocol has room for one card: name the first, with the memory of all.
         vram_mb = sum(gpu.memory_total for gpu in gpus) // 2**20
         description["gpu"] = {"id": gpus[0].id, "name": gpus[0].name, "vram_mb": vram_mb}
@@ -45,7 +46,9 @@ def describe_runner(settings: Settings, gpus: list[Gpu]) -> dict[str, Any]:
 
 def availability(worker: Worker) -> dict[str, Any]:
     """The rest. An orchestrator counts a request once, whatever places it takes, so the capacity moves."""
-    if not worker.ready:
+    # An orchestrator takes payment only for a ready runner's sessions, so a drain is ready with no room.
+    is_draining_sessions = worker.phase == "draining" and worker.sessions > 0
+    if not worker.ready and not is_draining_sessions:
         return {"status": worker.phase, "capacity": worker.gate.capacity}
     capacity = min(worker.sessions + worker.free, worker.gate.capacity)
     return {"status": "ready" if capacity else "busy", "capacity": capacity}  # it would read 0 as 1

@@ -54,7 +54,9 @@ class Orchestrator:
             logger.info("Unregistered from the orchestrator")
 
     async def _beat(self, body: dict[str, Any]) -> float:
-        body = body | {"runner_id": self._runner_id, "session_ids": self._session_ids}
+        body = body | {"session_ids": self._session_ids}
+        if self._runner_id:
+            body["runner_id"] = self._runner_id
         text = await self._post("/runners/heartbeat", _HEARTBEAT_TIMEOUT, body)
         try:
             reply = HeartbeatReply.model_validate_json(text)

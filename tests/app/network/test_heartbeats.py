@@ -9,10 +9,10 @@ from anyio.from_thread import start_blocking_portal
 
 from app.network.heartbeats import registered
 from app.settings import Settings
+from dev.checks.livepeer.stand_in import SECRET, Registry
 from dev.ports import free_port
 from tests.e2e.worker import ROOT, wait_until
 from tests.programs import require
-from tests.stand_in_registry import SECRET, Registry
 
 HEARTBEAT = "/runners/heartbeat"
 
@@ -143,7 +143,7 @@ def test_a_self_signed_certificate_gets_the_secret_only_when_allowed(tmp_path, c
         with runner(registry.url):
             wait_until(lambda: "ORCHESTRATOR_VERIFY_TLS=false" in caplog.text, "the cure is logged")
         assert registry.calls == []
-        example = re.search(r"ORCHESTRATOR_VERIFY_TLS=(\w+)\n", (ROOT / "docs/livepeer.md").read_text())
+        example = re.search(r"ORCHESTRATOR_VERIFY_TLS=(\w+)", (ROOT / "docs/livepeer.md").read_text())
         with runner(registry.url, orchestrator_verify_tls=example[1]):
             wait_for_beats(registry, 2)
             assert registry.statuses() == {"runner_1": "ready"}

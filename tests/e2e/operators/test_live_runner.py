@@ -1,9 +1,10 @@
 """A real worker that registers itself with a stand-in orchestrator."""
 
+from dev.checks.livepeer.stand_in import SECRET, Registry
 from dev.ports import free_port
+from tests.app.server import ENDLESS, post_unread
 from tests.e2e.operators.streams import LONG_CONTEXT, OpenStream, chat, post
 from tests.e2e.worker import Worker, wait_until
-from tests.stand_in_registry import SECRET, Registry
 
 PROXY_HEADERS = {"Livepeer-Session-Id": "session_1", "Livepeer-Session-Token": "session-secret"}
 PUBLIC_ROUTES = ("/", "/status", "/slots", "/capacity", "/metrics", "/health", "/v1/models", "/version")
@@ -36,7 +37,14 @@ def test_a_worker_is_listed_from_its_start_until_it_has_drained_and_keeps_every_
             assert worker.http.post("/slots/0?action=erase").status_code in (401, 403)
 
             with OpenStream(worker.url):
-                worker.process.terminate()
+                with post_unread(worker, "/llm", ENDLESS, "Livepeer-Session-Id: session_2\r\n"):
+                    worker.wait_in_flight(2)
+                    worker.process.terminate()
+                    wait_until(lambda: worker.http.get("/ready").status_code == 503, "it drains")
+                    wait_until(lambda: registry.runners["runner_1"]["capacity"] == 1, "it offers no room")
+                    assert registry.statuses() == {
+                        "runner_1": "ready"
+                    }  # or the session could not be paid for
                 wait_until(lambda: registry.statuses() == {"runner_1": "draining"}, "draining")
             assert worker.process.wait() == 0
 
