@@ -18,7 +18,7 @@ from runner.errors import (
     StateError,
 )
 from runner.options import LoadOptions
-from runner.params import Chat, Prompt, SamplingParams
+from runner.params import Chat, Infill, Prompt, SamplingParams
 from runner.replies import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
 from runner.status import EngineStats, ModelInfo
 
@@ -54,6 +54,7 @@ __all__ = [
     "EngineError",
     "EngineStats",
     "GenerationError",
+    "Infill",
     "InvalidRequestError",
     "LLMPipeline",
     "LoadOptions",

@@ -27,10 +27,19 @@ class Chat:
     reasoning_effort: str | None = None  # "none" turns thinking off, and any other turns it on
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
+    documents: Sequence[Mapping[str, Any]] = ()  # for a template that grounds its answer in them
+
+
+@dataclass(frozen=True)
+class Infill:
+    """Fill in the middle (FIM): the reply is the text that belongs between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str
 
 
 # Text and token ids are continued as they are; messages go through the chat template.
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat | Infill
 
 CONSTRAINTS = ("json_schema", "grammar", "regex", "choice")
 _OPTIONAL = (

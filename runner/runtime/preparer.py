@@ -13,7 +13,7 @@ from runner.params import Prompt, SamplingParams
 from runner.request import Recipe, Request, salt_bytes
 from runner.runtime.rules import token_rules
 from runner.sampling.compiler import GrammarCompiler
-from runner.sampling.grammar import grammar_source, is_constrained
+from runner.sampling.grammar import GrammarSource, grammar_source, is_constrained
 from runner.text.prompt.encoder import EncodedPrompt, PromptEncoder
 
 
@@ -64,14 +64,16 @@ class Preparer:
         self, tokens: list[int], prompt: Prompt | None, params: SamplingParams | None = None
     ) -> EncodedPrompt:
         """`tokens` followed by text or ids. Messages are a whole conversation, and stand alone."""
-        if prompt is None or (tokens and isinstance(prompt, Sequence) and not prompt):
+        is_empty = isinstance(prompt, Sequence) and not prompt
+        if prompt is None or (tokens and is_empty):
             if not tokens:
                 raise InvalidRequestError("the context is empty; give it text or token ids first", "prompt")
             return EncodedPrompt(list(tokens))
         added = self.encoder.encode(prompt, params, add_special_tokens=not tokens)
         if added.is_chat:
             return added
-        if (length := len(tokens) + len(added.token_ids)) > self._max_length:
+        length = len(tokens) + len(added.token_ids)
+        if length > self._max_length:
             message = f"{length:,} tokens exceed the context of {self._max_length:,}; truncate it first"
             raise InvalidRequestError(message, "prompt", code="context_length_exceeded")
         return replace(added, token_ids=tokens + added.token_ids)
@@ -81,24 +83,19 @@ class Preparer:
     ) -> Recipe:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             self.check_token_ids(getattr(params, name) or (), name)
-        source = prompt.grammar
-        if source is not None and prompt.grammar_is_optional:
-            try:
-                self._grammars.compile(source, cancelled)
-            except InvalidRequestError:
-                source = None
-        if source := source or grammar_source(params):
-            self._grammars.compile(source, cancelled)  # `request` finds it compiled
+        if prompt.stop_token_ids:
+            params = replace(params, stop_token_ids=(*params.stop_token_ids, *prompt.stop_token_ids))
         return Recipe(
             params=params,
             start=len(prompt.token_ids),
             continues=prompt.continues or is_constrained(params),  # to a grammar, a leading space is text
             reply_format=prompt.reply_format,
-            grammar_source=source,
+            grammar_source=self._checked_grammar(prompt, params, cancelled),
         )
 
     def request(self, tokens: list[int], recipe: Recipe, *, cache_salt: str | None = None) -> Request:
-        grammar = None if (source := recipe.grammar_source) is None else self._grammars.compile(source)
+        source = recipe.grammar_source
+        grammar = None if source is None else self._grammars.compile(source)
         return Request(
             prompt_token_ids=tuple(tokens),
             cache_salt=cache_salt,
@@ -111,3 +108,18 @@ class Preparer:
             if not 0 <= token < self._token_limit:
                 message = f"{name} holds token {token}; this model's ids go from 0 to {self._token_limit - 1}"
                 raise InvalidRequestError(message, name)
+
+    def _checked_grammar(
+        self, prompt: EncodedPrompt, params: SamplingParams, cancelled: threading.Event | None
+    ) -> GrammarSource | None:
+        """The reply's grammar. It is compiled now, and `request` finds it in the compiler's cache."""
+        source = prompt.grammar or grammar_source(params)
+        if source is None:
+            return None
+        try:
+            self._grammars.compile(source, cancelled)
+        except InvalidRequestError:
+            if prompt.grammar_is_optional:
+                return None
+            raise
+        return source

@@ -57,10 +57,8 @@ class ControlTokens:
     def _unmarking_backend(self) -> Any:
         spec = json.loads(self._backend.to_str())
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
-        spec["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": [unmark, *filter(None, [spec["normalizer"]])],
-        }
+        own = [spec["normalizer"]] if spec["normalizer"] else []
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [unmark, *own]}
         for token in spec["added_tokens"]:
             if token["id"] in self._tokens:
                 token["normalized"] = False  # or it would be looked for after the marks are gone
@@ -88,6 +86,8 @@ def _branches(words: list[str]) -> list[tuple[str, str]]:
     branches = []
     for first, group in groupby(words, key=lambda word: word[0]):
         rests = [word[1:] for word in group]
-        pattern = "|".join(map("".join, _branches(rests))) if all(rests) else ""
+        pattern = ""  # where a word ends here, nothing more need match
+        if all(rests):
+            pattern = "|".join(head + tail for head, tail in _branches(rests))
         branches.append((re.escape(first), f"(?:{pattern})"))
     return branches

@@ -1,16 +1,17 @@
 """Turn any kind of prompt into token ids, and say how its reply is to be read."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from runner.errors import InvalidRequestError
 from runner.options import LoadOptions
-from runner.params import Chat, Prompt, SamplingParams
+from runner.params import Chat, Infill, Prompt, SamplingParams
 from runner.sampling.grammar import GrammarSource
 from runner.text.prompt.chat import ChatWriter
 from runner.text.prompt.control_tokens import MARK
+from runner.text.prompt.infill import InfillWriter
 from runner.text.prompt.template import ChatTemplate
 from runner.text.reply.format import ReplyFormat
 from runner.text.vocabulary import vocabulary_of
@@ -27,6 +28,7 @@ class EncodedPrompt:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     grammar: GrammarSource | None = None  # of a chat's whole reply
     grammar_is_optional: bool = False  # the request is served without it, if it cannot be compiled
+    stop_token_ids: tuple[int, ...] = ()  # besides those of the request and the model
 
 
 class PromptEncoder:
@@ -47,6 +49,7 @@ class PromptEncoder:
         self._max_model_len = max_model_len
         self.template = ChatTemplate(tokenizer, eos_token_ids, chat_template)
         self._writer = ChatWriter(self.template, self._vocabulary, max_grammar_bytes)
+        self._infills = InfillWriter(self._vocabulary)
         # A tokenizer.json may ask for either, and a prompt must never be cut or padded silently.
         self._vocabulary.backend.no_truncation()
         self._vocabulary.backend.no_padding()
@@ -56,54 +59,72 @@ class PromptEncoder:
     ) -> EncodedPrompt:
         """`add_special_tokens` applies to raw text; a chat template writes its own."""
         params = params or SamplingParams()
-        keep = params.truncate_prompt_tokens
-        if keep == -1:
-            keep = max(1, self._max_model_len - (params.max_tokens or 1))
+        keep = self._tokens_to_keep(params)
+        if isinstance(prompt, Chat):
+            return self._encode_chat(prompt, params, keep)
+        if isinstance(prompt, Infill):
+            encoded = self._encode_text(self._infills.write(prompt), add_special_tokens, keep)
+            return replace(encoded, stop_token_ids=self._infills.stop_token_ids)
         if isinstance(prompt, str):
-            ids = self._tokenize(prompt, "prompt", add_special_tokens, keep) if prompt else []
-            return EncodedPrompt(self._checked(ids, "prompt", keep))
-        if not isinstance(prompt, Chat):
-            items: Any = prompt
-            if isinstance(items, bytes) or not isinstance(items, Sequence):
-                raise InvalidRequestError("prompt must be text, token ids or a list of messages", "prompt")
-            if not (items and isinstance(items[0], Mapping)):
-                return EncodedPrompt(self._checked(items, "prompt", keep))
-            prompt = Chat(items)
+            return self._encode_text(prompt, add_special_tokens, keep)
+        items: Any = prompt
+        if isinstance(items, bytes) or not isinstance(items, Sequence):
+            raise InvalidRequestError("prompt must be text, token ids or a list of messages", "prompt")
+        if items and isinstance(items[0], Mapping):
+            return self._encode_chat(Chat(items), params, keep)
+        return EncodedPrompt(self._checked(items, "prompt", keep))
+
+    def _tokens_to_keep(self, params: SamplingParams) -> int | None:
+        """How many of the prompt's last tokens remain; None if it may not be truncated."""
+        if params.truncate_prompt_tokens == -1:
+            return max(1, self._max_model_len - (params.max_tokens or 1))
+        return params.truncate_prompt_tokens
+
+    def _encode_text(self, text: str, add_special_tokens: bool, keep: int | None) -> EncodedPrompt:
+        text = self._bounded(text, "prompt", keep)
+        ids = self._ids(text, add_special_tokens) if text else []
+        return EncodedPrompt(self._checked(ids, "prompt", keep))
+
+    def _encode_chat(self, chat: Chat, params: SamplingParams, keep: int | None) -> EncodedPrompt:
         try:
-            written = self._writer.write(prompt, params)
+            written = self._writer.write(chat, params)
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply", "messages") from None
-        # The plain template writes no BOS, so it leaves that to the tokenizer.
-        ids = self._tokenize(written.text, "messages", self.template.is_plain, keep)
+        text = self._bounded(written.text, "messages", keep)
+        add_special_tokens = self.template.is_plain  # it writes no BOS, so the tokenizer must
+        if MARK in text:
+            ids = self._writer.controls.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            ids = self._ids(text, add_special_tokens)
         return EncodedPrompt(
             self._checked(ids, "messages", keep),
             is_chat=True,
-            continues=bool(prompt.continue_final_message),
+            continues=bool(chat.continue_final_message),
             reply_format=written.reply_format,
             grammar=written.grammar,
             grammar_is_optional=written.grammar_is_optional,
         )
 
-    def _tokenize(self, text: str, field: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+    def _bounded(self, text: str, field: str, keep: int | None) -> str:
+        """The text, made safe to tokenise whole: one far past the context is refused, or loses its start."""
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise InvalidRequestError(
-                f"{field} holds a lone surrogate, which is not valid Unicode", field
-            ) from None
-        marked = field == "messages" and MARK in text
-        count = 0
-        for end in range(len(text), 0, -_SLICE_CHARS) if len(text) > _SLICE_CHARS else ():
+            message = f"{field} holds a lone surrogate, which is not valid Unicode"
+            raise InvalidRequestError(message, field) from None
+        if len(text) <= _SLICE_CHARS:
+            return text
+        count = 0  # a lower bound on the tokens from `end` on
+        for end in range(len(text), 0, -_SLICE_CHARS):
             if count > self._max_model_len:
                 if keep is None:
                     raise self._too_long(f"over {count:,}", field)
-                text = text[end:]
-                break
+                return text[end:]
             piece = text[max(0, end - _SLICE_CHARS) : end]
-            count += len(self._ids(piece.replace(MARK, "") if marked else piece, False)) - _TOKENS_PER_CUT
-        if marked:
-            return self._writer.controls.encode(text, add_special_tokens=add_special_tokens)
-        return self._ids(text, add_special_tokens)
+            if field == "messages":
+                piece = piece.replace(MARK, "")
+            count += len(self._ids(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+        return text
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
@@ -113,7 +134,8 @@ class PromptEncoder:
         return list(encoding.ids)
 
     def _checked(self, ids: Sequence[Any], field: str, keep: int | None) -> list[int]:
-        ids = ids[-keep:] if keep else ids
+        if keep:
+            ids = ids[-keep:]
         if not ids:
             raise InvalidRequestError(f"{field} is empty; give at least one token", field)
         if len(ids) > self._max_model_len:

@@ -1,131 +1,102 @@
-"""Check a conversation in OpenAI's shapes, and put it in the shapes that chat templates expect."""
+"""Check messages in OpenAI's shapes, and put them in the shapes that chat templates expect."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
-from runner.errors import InvalidRequestError
+from runner.text.prompt.checks import invalid, objects
+from runner.text.prompt.parts import content_text
+from runner.text.prompt.toolbox import Toolbox
 from runner.text.records import REASONING_KEYS, Record
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+_ROLES = {
+    "system": "system",
     "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
     "function": "tool",
     "ipython": "tool",
 }
 _ROLE = re.compile(r"\w[\w .-]{0,63}")
-_CONTAINERS = 100_000  # in arguments that are parsed; each takes far more memory than its text
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_MAX_CONTAINERS = 100_000  # in arguments that are parsed; each takes far more memory than its text
+# Claude Code begins its system prompt with this line. It differs between sessions, and so would the prefix.
+_BILLING_HEADER = re.compile(r"\s*x-anthropic-billing-header:.*\n?", re.IGNORECASE)
 
 
-def clean_messages(messages: Any) -> list[Record]:
+def clean_messages(given: Any, toolbox: Toolbox, *, continues_last: bool) -> list[Record]:
     """Every content becomes one string, and every call's arguments an object."""
-    if not (records := _objects(messages, "messages")):
-        raise InvalidRequestError("messages must hold at least one message", "messages")
-    return [_clean_message(message, f"messages[{number}]") for number, message in enumerate(records)]
+    messages = objects(given, "messages")
+    if not messages:
+        raise invalid("messages", "must hold at least one message")
+    for index, message in enumerate(messages):
+        message["role"] = _clean_role(message.get("role"), f"messages[{index}].role")
+    question = _open_question(messages[:-1] if continues_last else messages)
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        content = message.get("content", "")
+        message["content"] = content_text(content, f"{where}.content", toolbox, is_question=index == question)
+        _clean_reasoning(message)
+        _clean_calls(message, f"{where}.tool_calls")
+    return _without_billing_header(messages)
 
 
-def clean_tools(tools: Any) -> list[Record]:
-    cleaned: dict[str, Record] = {}
-    for number, tool in enumerate(_objects(tools or (), "tools")):
-        where, function = f"tools[{number}]", tool.get("function")
-        if tool.get("type", "function") != "function" or not isinstance(function, Mapping):
-            raise _invalid(where, 'must be {"type": "function", "function": {...}}')
-        function = _without_nulls(function)
-        name = function.get("name")
-        if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
-            raise _invalid(f"{where}.function.name", "must be 1 to 128 letters, digits or any of _ - . : /")
-        if name in cleaned:
-            raise _invalid(f"{where}.function.name", f"repeats {name!r}; give each tool its own name")
-        if not isinstance(function.get("parameters", {}), Mapping):
-            raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
-        cleaned[name] = {"type": "function", "function": function}
-    return list(cleaned.values())
+def _clean_role(role: Any, where: str) -> str:
+    if not isinstance(role, str) or not _ROLE.fullmatch(role.strip()):
+        raise invalid(where, f"must be a short name, such as user or assistant, not {role!r:.40}")
+    return _ROLES.get(role.strip().lower(), role.strip())
 
 
-def allowed_functions(choice: Any, tools: list[Record]) -> tuple[str, list[Record]]:
-    """How `tool_choice` binds the model ("none", "auto", "required" or "one"), and to which functions."""
-    functions = [tool["function"] for tool in tools]
-    if choice in ("auto", "none", None):
-        return choice or "auto", [] if choice == "none" else functions
-    mode, listed = "one", [choice]
-    if choice == "required":
-        mode, listed = "required", tools
-    elif isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
-        mode, listed = (
-            allowed.get("mode", "auto"),
-            _objects(allowed.get("tools"), "tool_choice.allowed_tools"),
-        )
-        if mode not in ("auto", "required"):
-            raise _invalid("tool_choice.allowed_tools.mode", 'must be "auto" or "required"')
-    if not all(isinstance(each, Mapping) and isinstance(each.get("function"), Mapping) for each in listed):
-        forms = '"auto", "none", "required", allowed_tools or {"type": "function", "function": {"name": ...}}'
-        raise _invalid("tool_choice", f"must be {forms}")
-    names = {str(each["function"].get("name")) for each in listed}
-    functions = [function for function in functions if function["name"] in names]
-    if len(functions) < max(len(names), mode != "auto"):
-        raise _invalid("tool_choice", "asks for a function that is not in tools")
-    return mode, functions
+def _open_question(messages: list[Record]) -> int | None:
+    """The index of the last user message, unless it has been answered or only carries a tool's output."""
+    for index in reversed(range(len(messages))):
+        role = messages[index]["role"]
+        if role == "assistant":
+            return None
+        if role == "user":
+            follows_result = index > 0 and messages[index - 1]["role"] == "tool"
+            return None if follows_result else index
+    return None
 
 
-def _clean_message(message: Record, where: str) -> Record:
-    role = message.get("role")
-    if not isinstance(role, str) or not _ROLE.fullmatch(role := role.strip()):
-        raise _invalid(f"{where}.role", f"must be a short name, such as user or assistant, not {role!r:.40}")
-    message["role"] = _ROLES.get(role.lower(), role)
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
-    thoughts = [text for name in REASONING_KEYS if isinstance(text := message.pop(name, None), str) and text]
+def _clean_reasoning(message: Record) -> None:
+    given = [message.pop(key, None) for key in REASONING_KEYS]
+    thoughts = [text for text in given if isinstance(text, str) and text]
     if thoughts and message["role"] == "assistant":
         message["reasoning_content"] = thoughts[0]
-    calls = _objects(message.pop("tool_calls", ()), f"{where}.tool_calls")
+
+
+def _clean_calls(message: Record, where: str) -> None:
+    calls = objects(message.pop("tool_calls", ()), where)
     if calls and message["role"] == "assistant":
-        message["tool_calls"] = [
-            _clean_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)
-        ]
-    return message
-
-
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise _invalid(where, "must be a string or a list of text parts")
-    texts = []
-    for part in _objects([{"text": part} if isinstance(part, str) else part for part in content], where):
-        kind = part.get("type", "text")
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            raise _invalid(where, f"has a part of type {kind!r:.40}, but this model reads only text")
-        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            raise _invalid(where, "has a text part whose text is not a string")
-        texts.append(text)
-    return "\n".join(texts)
+        message["tool_calls"] = [_clean_call(call, f"{where}[{index}]") for index, call in enumerate(calls)]
 
 
 def _clean_call(call: Record, where: str) -> Record:
     function = call.get("function")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise _invalid(f"{where}.function", "must be an object with a name")
-    arguments = function.get("arguments") or {}
-    # Templates encode the arguments themselves. A call that was cut short stays as the model wrote it.
-    if isinstance(arguments, str) and sum(map(arguments.count, "[{")) <= _CONTAINERS:
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        raise invalid(f"{where}.function", "must be an object with a name")
+    arguments = _decoded(function.get("arguments") or {})
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _objects(value: Any, where: str) -> list[Record]:
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        raise _invalid(where, "must be a list")
-    for number, item in enumerate(value):
-        if not isinstance(item, Mapping):
-            raise _invalid(f"{where}[{number}]", "must be an object")
-    return [_without_nulls(item) for item in value]
+def _decoded(arguments: Any) -> Any:
+    """Templates encode the arguments themselves. A call that was cut short stays as the model wrote it."""
+    if not isinstance(arguments, str) or arguments.count("[") + arguments.count("{") > _MAX_CONTAINERS:
+        return arguments
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments
 
 
-def _without_nulls(record: Mapping[str, Any]) -> Record:
-    return {key: value for key, value in record.items() if value is not None}
-
-
-def _invalid(where: str, reason: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where} {reason}", re.split(r"[.\[]", where)[0])
+def _without_billing_header(messages: list[Record]) -> list[Record]:
+    first, *rest = messages
+    header = _BILLING_HEADER.match(first["content"])
+    if first["role"] != "system" or header is None:
+        return messages
+    text = first["content"][header.end() :]
+    if rest and not text:
+        return rest
+    return [first | {"content": text}, *rest]

@@ -1,5 +1,6 @@
 """Render a conversation with the model's chat template."""
 
+import codecs
 import inspect
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +23,10 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_NO_MISTRAL_TEMPLATE = (
+    "this Mistral model has no chat template, so it takes only raw prompts; "
+    "set CHAT_TEMPLATE to a Jinja file, or serve a copy that has one"
+)
 
 
 def read_template(path: str | Path) -> str:
@@ -31,7 +36,8 @@ def read_template(path: str | Path) -> str:
 
     try:
         data = Path(path).expanduser().read_bytes()
-        source = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        source = data.decode("utf-16" if is_utf16 else "utf-8-sig")
         render_jinja_template([], chat_template=source)  # compiles it
     except (OSError, UnicodeError) as error:
         raise ModelLoadError(f"CHAT_TEMPLATE ({path}) cannot be read: {error}.") from None
@@ -48,7 +54,10 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, eos_token_ids: Collection[int], source: str | None = None) -> None:
         self._tokenizer = tokenizer
         self.is_plain = not (source or tokenizer.chat_template)
-        self._announced = False
+        self._needs_template = self.is_plain and _has_only_tekken(tokenizer)
+        if self._needs_template:
+            logger.warning("Chat requests will be refused: %s", _NO_MISTRAL_TEMPLATE)
+        self._logged: set[str] = set()
         self._reserved = {
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.special_tokens_map,
@@ -68,7 +77,8 @@ class ChatTemplate:
 
     def describe(self) -> tuple[str, str | None]:
         """A call and a thought as the model writes them, for people to read."""
-        call, thinking = self.with_tools.replies.calls[0].example, self.with_tools.replies.thinking
+        call = self.with_tools.replies.calls[0].example
+        thinking = self.with_tools.replies.thinking
         thought = f"{thinking.opener}«thought»{thinking.closer}".strip() if thinking else None
         logger.info("Reading tool calls as %r, and reasoning as %r", call, thought)
         return call, thought
@@ -77,14 +87,17 @@ class ChatTemplate:
         self, messages: list[Record], tools: list[Record], options: Mapping[str, Any], **ending: bool
     ) -> tuple[str, Dialect]:
         """The prompt's text, and what is known of the template that wrote it."""
-        if self.is_plain and not self._announced:
-            self._announced = True
-            logger.info("The model has no chat template; using a plain 'User: ... Assistant:' transcript")
+        if self._needs_template:
+            raise InvalidRequestError(_NO_MISTRAL_TEMPLATE, "messages")
+        if self.is_plain:
+            self._log_once("The model has no chat template; using a plain 'User: ... Assistant:' transcript")
         errors = []
-        for dialect, told, shown in self._attempts(messages, tools):
-            fitted = fit(told, dialect.abilities, dialect.replies.calls[0])
+        for dialect, tried_messages, tried_tools in self._attempts(messages, tools):
+            if "documents" in options and "documents" not in dialect.source:
+                self._log_once("The chat template does not read `documents`, so the model does not see them")
+            fitted = fit(tried_messages, dialect.abilities, dialect.replies.calls[0])
             try:
-                return self._apply(dialect.source, fitted, shown, **options, **ending), dialect
+                return self._apply(dialect.source, fitted, tried_tools, **options, **ending), dialect
             except Exception as error:  # a template is a program, and can raise anything
                 errors.append(error)
         message = f"the model's chat template refused the messages: {errors[0]!s:.300}"
@@ -97,6 +110,11 @@ class ChatTemplate:
         for name in options:
             if not isinstance(name, str) or name in self._reserved:
                 raise InvalidRequestError(f"{field} cannot set {name!r:.40}, which is reserved", field)
+
+    def _log_once(self, line: str) -> None:
+        if line not in self._logged:
+            self._logged.add(line)
+            logger.info(line)
 
     def _attempts(
         self, messages: list[Record], tools: list[Record]
@@ -117,3 +135,9 @@ class ChatTemplate:
             messages, tools=tools, chat_template=source, tokenize=False, **options
         )
         return text
+
+
+def _has_only_tekken(tokenizer: Any) -> bool:
+    """Such a repository leaves its prompts to Mistral's own library. A plain transcript would be wrong."""
+    folder = Path(tokenizer.name_or_path)
+    return (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file()
