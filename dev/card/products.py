@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from dev.card.stand_ins import stands_in
-from runner.kernels.matrix import unpack
+from runner.kernels.codes import unpack
 from runner.kernels.weights import Weights
 
 
 @stands_in
-def widen_rows(out: Tensor, ids: Tensor | None, first: int, count: int, **matrix: Any) -> None:
+def dequantise_rows(out: Tensor, ids: Tensor | None, first: int, count: int, **matrix: Any) -> None:
     out.copy_(_dense(slice(first, first + count) if ids is None else ids, matrix))
 
 
@@ -29,14 +29,14 @@ def multiply_rows(x: Tensor, out: Tensor, count: int, outputs: int, experts: int
 
 def _dense(rows: slice | Tensor, matrix: dict[str, Any]) -> Tensor:
     names = ("values", "high", "factors", "scales", "offsets")
-    values, high, factors, scales, offsets = (_some(matrix[name], rows) for name in names)
+    values, high, factors, scales, offsets = (_take(matrix[name], rows) for name in names)
     if scales is not None:
         values = unpack(values, high, matrix["BITS"], matrix["inputs"], is_fp8=matrix["IS_FP8"])
     dense = Weights(values, None, scales, offsets, matrix["BITS"], matrix["group"], matrix["levels"]).dense()
     return dense if factors is None else dense * factors[:, None]
 
 
-def _some(buffer: Tensor | None, rows: slice | Tensor) -> Any:
+def _take(buffer: Tensor | None, rows: slice | Tensor) -> Any:
     return None if buffer is None else buffer[rows]
 
 

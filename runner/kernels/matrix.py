@@ -9,16 +9,17 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from runner.kernels.codes import pack, unpack
 from runner.kernels.quantise import quantise
 from runner.kernels.weights import Weights, same
 
 _SLICE_WEIGHTS = 2**22  # Work on this many at a time, so that temporary copies stay small.
-_BY_OUTPUT = ("values", "high", "bias", "factors", "scales", "offsets")
+_BY_OUTPUT = ("values", "high", "bias", "factors", "scales", "offsets")  # buffers with a row for each output
 
 
 @dataclass(frozen=True)
 class Routes:
-    """The experts that each token chose. A pair is one token and one choice."""
+    """The experts that each token chose, in a mixture of experts (MoE). A pair is a token and one choice."""
 
     choices: Tensor  # [tokens, top_k]. `experts` itself stands for no expert.
     experts: int
@@ -27,7 +28,8 @@ class Routes:
     def by_expert(self) -> tuple[Tensor, Tensor]:
         """The pairs' numbers sorted by expert, and where each expert's start: [pairs] and [experts + 1]."""
         chosen, pairs = self.choices.flatten().sort(stable=True)
-        return pairs, torch.searchsorted(chosen, torch.arange(self.experts + 1, device=chosen.device))
+        experts = torch.arange(self.experts + 1, device=chosen.device)
+        return pairs, torch.searchsorted(chosen, experts)
 
 
 class Matrix(Protocol):
@@ -44,37 +46,43 @@ class Matrix(Protocol):
         """Each pair's product with its expert, or zeros. `x` has a row for each token, or for each pair."""
 
     def rows(self, ids: Tensor) -> Tensor:
-        """`weights[ids]`, counting on through the experts."""
+        """`weights[ids]`. Each expert's rows are numbered on from the last expert's."""
 
 
 class RowMatrix(nn.Module):
     """A row of bytes for each output, in buffers, so that accelerate can move or offload them."""
 
-    values: Tensor  # Weights, whole codes, or the low bits of several codes in a byte: [count * outputs, ...]
-    high: Tensor | None  # the other bits of codes of 3, 5 or 6; see `_low_bits`
+    values: Tensor  # [count * outputs, ...]: plain weights, or the low plane of their codes
+    high: Tensor | None  # the high plane, for codes of 3, 5 or 6 bits
     bias: Tensor | None
     factors: Tensor | None  # for each output; see `narrow_scales`
     scales: Tensor | None
     offsets: Tensor | None
     levels: Tensor | None
-    order: Tensor | None  # [count, inputs]
+    order: Tensor | None  # [count, inputs]: GPTQ's act-order
 
     def __init__(
         self, stack: Sequence[Weights], device: torch.device, dtype: torch.dtype, quantization: str = "none"
     ) -> None:
         super().__init__()
-        self.count, (self.outputs, self.inputs), self.dtype = len(stack), stack[0].values.shape, dtype
+        self.count = len(stack)
+        self.outputs, self.inputs = stack[0].values.shape
+        self.dtype = dtype
         for expert, whole in enumerate(stack):
-            for rows in self._slices(0, whole.values.numel() if whole.values.is_meta else _SLICE_WEIGHTS):
-                weights = quantise(whole.take_outputs(rows).to(device), quantization)
-                parts = _row_parts(weights, dtype)
-                if not expert and not rows.start:
-                    self._allocate(weights, parts)
-                start = expert * self.outputs + rows.start
-                for name, part in parts.items():
-                    self.get_buffer(name)[start : start + len(part)] = part
-            if self.order is not None and whole.order is not None:
-                self.order[expert] = whole.order
+            self._store(expert, whole, device, quantization)
+
+    def _store(self, expert: int, whole: Weights, device: torch.device, quantization: str) -> None:
+        at_once = whole.values.numel() if whole.values.is_meta else _SLICE_WEIGHTS
+        for rows in self._slices(0, at_once):
+            weights = quantise(whole.take_outputs(rows).to(device), quantization)
+            parts = _row_parts(weights, self.dtype)
+            start = expert * self.outputs + rows.start
+            if start == 0:
+                self._allocate(weights, parts)
+            for name, part in parts.items():
+                self.get_buffer(name)[start : start + len(part)] = part
+        if self.order is not None and whole.order is not None:
+            self.order[expert] = whole.order
 
     def _allocate(self, like: Weights, parts: dict[str, Tensor]) -> None:
         self.kind, self.bits, self.group = like.kind, like.bits, like.group
@@ -94,58 +102,74 @@ class RowMatrix(nn.Module):
         The parts go on working, on views of its memory.
         """
         parts: list[RowMatrix] = [self, *others]
-        alike = all(
-            (it.kind, it.count, it.values.device) == (self.kind, 1, self.values.device) for it in parts
-        )
-        if not alike or not all(same(it.order, self.order) and same(it.levels, self.levels) for it in others):
+        if not all(map(self._can_merge_with, parts)):
             return None
+        heights = [part.outputs for part in parts]
         whole = copy.copy(self)
-        whole._buffers, whole.outputs = dict(self._buffers), sum(part.outputs for part in parts)
-        for name in (name for name in _BY_OUTPUT if getattr(self, name) is not None):
-            setattr(whole, name, joined := torch.cat([part.get_buffer(name) for part in parts]))
-            for part, view in zip(parts, joined.split([part.outputs for part in parts]), strict=True):
+        whole._buffers = dict(self._buffers)
+        whole.outputs = sum(heights)
+        for name in _BY_OUTPUT:
+            if getattr(self, name) is None:
+                continue
+            joined = torch.cat([part.get_buffer(name) for part in parts])
+            setattr(whole, name, joined)
+            for part, view in zip(parts, joined.split(heights), strict=True):
                 setattr(part, name, view)
         return whole
 
+    def _can_merge_with(self, other: "RowMatrix") -> bool:
+        if other.count != 1 or other.kind != self.kind or other.values.device != self.values.device:
+            return False
+        return same(other.order, self.order) and same(other.levels, self.levels)
+
     def multiply(self, x: Tensor) -> Tensor:
-        return self._multiply(x, 0, self._widen)
+        return self._multiply(x, 0, self._dequantise)
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
         pairs, starts = routes.by_expert
         out = x.new_zeros((len(pairs), self.outputs))
-        for expert, own in enumerate(pairs.tensor_split(starts[1:].tolist())[:-1]):
+        *by_expert, _unrouted = pairs.tensor_split(starts[1:].tolist())
+        for expert, own in enumerate(by_expert):
             if len(own):
-                out[own] = self._multiply(x[own // (len(pairs) // len(x))], expert, self._widen)
+                pairs_per_row = len(pairs) // len(x)
+                out[own] = self._multiply(x[own // pairs_per_row], expert, self._dequantise)
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
-        rows = self._widen(ids.flatten())
+        rows = self._dequantise(ids.flatten())
         if self.order is not None:
-            rows = rows.scatter(1, self.order[ids.flatten() // self.outputs].long(), rows)
+            experts = ids.flatten() // self.outputs
+            rows = rows.scatter(1, self.order[experts].long(), rows)
         return rows.view(*ids.shape, self.inputs)
 
     def _multiply(
-        self, x: Tensor, expert: int, widen: Callable[[slice], Tensor], at_once: int = _SLICE_WEIGHTS
+        self, x: Tensor, expert: int, dequantise: Callable[[slice], Tensor], at_once: int = _SLICE_WEIGHTS
     ) -> Tensor:
-        x = x if self.order is None else x.index_select(-1, self.order[expert])
-        parts = [
-            nn.functional.linear(x, widen(rows), None if self.bias is None else self.bias[rows])
-            for rows in self._slices(expert, self.values.numel() if self.scales is None else at_once)
-        ]
+        """By one expert, of which `at_once` weights are dequantised at a time."""
+        if self.order is not None:
+            x = x.index_select(-1, self.order[expert])
+        if self.scales is None:
+            at_once = self.values.numel()
+        parts = []
+        for rows in self._slices(expert, at_once):
+            parts.append(nn.functional.linear(x, dequantise(rows), _take(self.bias, rows)))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _slices(self, expert: int, weights: int) -> Iterator[slice]:
-        step, end = max(1, weights // self.inputs), (expert + 1) * self.outputs
-        return (slice(start, min(start + step, end)) for start in range(end - self.outputs, end, step))
+        """One expert's rows, in runs of up to so many weights."""
+        step = max(1, weights // self.inputs)
+        end = (expert + 1) * self.outputs
+        for start in range(expert * self.outputs, end, step):
+            yield slice(start, min(start + step, end))
 
-    def _widen(self, rows: slice | Tensor) -> Tensor:
+    def _dequantise(self, rows: slice | Tensor) -> Tensor:
         """In the order of the stored columns."""
         if self.scales is None or self.factors is None:
             return self.values[rows]
-        high = None if self.high is None else self.high[rows]
-        codes = unpack(self.values[rows], high, self.bits, self.inputs, is_fp8=self.is_fp8)
+        codes = unpack(self.values[rows], _take(self.high, rows), self.bits, self.inputs, is_fp8=self.is_fp8)
         factors = self.factors[rows, None]
-        scales, offsets = (None if it is None else it[rows] * factors for it in (self.scales, self.offsets))
+        scales = self.scales[rows] * factors
+        offsets = None if self.offsets is None else self.offsets[rows] * factors
         weights = Weights(codes, None, scales, offsets, self.bits, self.group, self.levels)
         return weights.dense().to(self.dtype)
 
@@ -156,49 +180,33 @@ def narrow_scales(weights: Weights) -> tuple[Tensor, Weights]:
     A power of two leaves 16-bit scales exact, and a row's only scale is exact as its factor.
     """
     assert weights.scales is not None
-    scales, offsets = weights.scales.float(), None if weights.offsets is None else weights.offsets.float()
-    peaks = (scales.abs() if offsets is None else scales.abs().maximum(offsets.abs() / 256)).amax(dim=1)
-    peaks = peaks.clamp(min=2.0**-100)
-    factors = peaks if scales.shape[1] == 1 and offsets is None else peaks.log2().ceil().exp2()
-    narrow = [None if it is None else (it / factors[:, None]).half() for it in (scales, offsets)]
-    return factors, replace(weights, scales=narrow[0], offsets=narrow[1])
+    scales = weights.scales.float()
+    offsets = None if weights.offsets is None else weights.offsets.float()
+    sizes = scales.abs()
+    if offsets is not None:
+        sizes = sizes.maximum(offsets.abs() / 256)
+    peaks = sizes.amax(dim=1).clamp(min=2.0**-100)
+    has_one_scale = scales.shape[1] == 1 and offsets is None
+    factors = peaks if has_one_scale else peaks.log2().ceil().exp2()
+    scales = (scales / factors[:, None]).half()
+    if offsets is not None:
+        offsets = (offsets / factors[:, None]).half()
+    return factors, replace(weights, scales=scales, offsets=offsets)
 
 
 def _row_parts(weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
-    parts = {} if weights.bias is None else {"bias": weights.bias.detach().to(dtype)}
+    """What `weights` put in each of a `RowMatrix`'s buffers."""
+    parts: dict[str, Tensor | None] = {}
+    if weights.bias is not None:
+        parts["bias"] = weights.bias.detach().to(dtype)
     if weights.scales is None:
-        return parts | {"values": weights.values.detach().to(dtype)}
-    parts["factors"], weights = narrow_scales(weights)
-    parts |= {name: it for name in ("scales", "offsets") if (it := getattr(weights, name)) is not None}
-    codes = weights.values.view(torch.uint8)
-    if weights.bits > 6:
-        return parts | {"values": codes}
-    low = _low_bits(weights.bits)
-    if weights.bits > low:
-        parts["high"] = _pack(codes >> low, weights.bits - low)
-    return parts | {"values": _pack(codes & 2**low - 1, low)}
+        parts["values"] = weights.values.detach().to(dtype)
+    else:
+        parts["factors"], narrowed = narrow_scales(weights)
+        parts["scales"], parts["offsets"] = narrowed.scales, narrowed.offsets
+        parts["values"], parts["high"] = pack(weights.values.view(torch.uint8), weights.bits)
+    return {name: part for name, part in parts.items() if part is not None}
 
 
-def _low_bits(bits: int) -> int:
-    """Codes of up to 6 bits are stored as two fields, each of a width that divides a byte."""
-    return 2 if bits < 4 else 4
-
-
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Neighbouring codes share a byte, the first in its lowest bits."""
-    each = 8 // bits
-    codes = nn.functional.pad(codes, (0, -codes.shape[1] % each))
-    return functools.reduce(torch.bitwise_or, (codes[:, i::each] << i * bits for i in range(each)))
-
-
-def unpack(values: Tensor, high: Tensor | None, bits: int, inputs: int, *, is_fp8: bool) -> Tensor:
-    """The codes in some rows of a `RowMatrix`."""
-    if bits > 6:
-        return values.view(torch.float8_e4m3fn) if is_fp8 else values
-    low = _low_bits(bits)
-    codes = _fields(values, low)[:, :inputs]
-    return codes if high is None else codes | _fields(high, bits - low)[:, :inputs] << low
-
-
-def _fields(packed: Tensor, bits: int) -> Tensor:
-    return torch.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(1)
+def _take(buffer: Tensor | None, rows: slice | Tensor) -> Tensor | None:
+    return None if buffer is None else buffer[rows]

@@ -10,13 +10,13 @@ import torch
 import triton
 from torch import Tensor
 
-from runner.kernels.cuda.matrix_programs import multiply_rows, widen_rows
+from runner.kernels.cuda.matrix_programs import dequantise_rows, multiply_rows
 from runner.kernels.matrix import Routes, RowMatrix
 from runner.kernels.timing import fastest
 
 _TOLERANCE = 0.02  # bfloat16's rounding makes a quarter of this
 _COMPARED_OUTPUTS = 256
-_WIDENED_WEIGHTS = 2**25  # at a time
+_DEQUANTISED_WEIGHTS = 2**25  # at a time
 
 
 @dataclass(frozen=True)
@@ -32,143 +32,159 @@ class Tiling:
         return f"Triton's {self.rows}x{self.outputs}x{self.depth} tiles"
 
 
-WIDENED, GROUPED = "cuBLAS on widened weights", "torch's grouped product"
+DEQUANTISED = "cuBLAS on dequantised weights"
+GROUPED = "torch's grouped product"
+KernelConfig = Tiling | str
+
 _WITHOUT_TENSOR_CORES = Tiling(8, 32, 32, warps=8)  # which Triton uses neither in float32 nor before Ampere
-Way = Tiling | str
+_DEQUANTISING = Tiling(1, 8, 256)
 # The candidates for up to so many rows (with experts, rows for each). The last serve any more.
-CANDIDATES: dict[int, tuple[Way, ...]] = {
+CANDIDATES: dict[int, tuple[KernelConfig, ...]] = {
     1: (Tiling(1, 8, 512), Tiling(1, 8, 256, warps=1), Tiling(16, 32, 128), GROUPED),
-    16: (Tiling(16, 32, 128), Tiling(16, 64, 128), _WITHOUT_TENSOR_CORES, WIDENED, GROUPED),
-    64: (WIDENED, GROUPED, Tiling(64, 64, 64), _WITHOUT_TENSOR_CORES),
-    256: (WIDENED, GROUPED, Tiling(64, 64, 64), Tiling(64, 128, 64), _WITHOUT_TENSOR_CORES),
+    16: (Tiling(16, 32, 128), Tiling(16, 64, 128), _WITHOUT_TENSOR_CORES, DEQUANTISED, GROUPED),
+    64: (DEQUANTISED, GROUPED, Tiling(64, 64, 64), _WITHOUT_TENSOR_CORES),
+    256: (DEQUANTISED, GROUPED, Tiling(64, 64, 64), Tiling(64, 128, 64), _WITHOUT_TENSOR_CORES),
 }
-# For each shape of matrix, the fastest way that is right for each number of rows. None leaves it to torch.
-Ways = dict[object, dict[int, Way | None]]
+# The config for each count of rows in CANDIDATES. None leaves the product to torch.
+Configs = Mapping[int, KernelConfig | None]
+ConfigsByShape = dict[object, Configs]
 
 
 class TritonMatrix(RowMatrix):
-    """Until `choose` has tried the candidates, torch multiplies it."""
+    """Until it is autotuned, torch multiplies it."""
 
-    ways: Mapping[int, Way | None] = dict.fromkeys(CANDIDATES)
+    configs: Configs = dict.fromkeys(CANDIDATES)
 
-    def choose(self, known: Ways) -> Self:
-        """Try the candidates on the card, unless `known` has the choices for this shape."""
+    def autotune(self, known: ConfigsByShape) -> Self:
+        """Keep the fastest candidates that are right on this card, unless `known` has this shape's."""
         shape = (self.values.device, self.kind, self.count, self.outputs)
         if shape not in known:
             known[shape] = {rows: self._fastest(rows) for rows in CANDIDATES}
-        self.ways, self._known = known[shape], known
+        self.configs = known[shape]
+        self._known = known
         return self
 
     def merge(self, others: Sequence[RowMatrix]) -> Self | None:
         whole = super().merge(others)
-        return None if whole is None else whole.choose(self._known)
+        return None if whole is None else whole.autotune(self._known)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self.run(self._way(x.numel() // self.inputs), x)
+        return self.run(self._config(x.numel() // self.inputs), x)
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
         # With a pair for every second expert, few experts are read twice, and sorting would cost more.
-        return self.run(self._way(2 * routes.choices.numel() / self.count), x, routes)
+        return self.run(self._config(2 * routes.choices.numel() / self.count), x, routes)
 
     def rows(self, ids: Tensor) -> Tensor:
-        if self.scales is None or self.order is not None or not any(self.ways.values()):
+        triton_works = any(self.configs.values())
+        if self.scales is None or self.order is not None or not triton_works:
             return super().rows(ids)
-        return self._widen_at_once(ids.flatten().long()).view(*ids.shape, self.inputs)
+        return self._dequantise_in_one_launch(ids.flatten().long()).view(*ids.shape, self.inputs)
 
-    def run(self, way: Way | None, x: Tensor, routes: Routes | None = None) -> Tensor:
+    def run(self, config: KernelConfig | None, x: Tensor, routes: Routes | None = None) -> Tensor:
         if x.shape[-1] != self.inputs or x.dtype != self.dtype:
             raise ValueError(
                 f"the matrix takes {self.inputs} values of {self.dtype}, not {x.shape[-1]} of {x.dtype}"
             )
-        if isinstance(way, Tiling) and x.numel():
-            return self._multiply_in_tiles(way, x, routes)
+        if isinstance(config, Tiling) and x.numel():
+            return self._multiply_in_tiles(config, x, routes)
         if routes is None:
-            return self._multiply(x, 0, self._widen_at_once, _WIDENED_WEIGHTS) if way else super().multiply(x)
-        if way == GROUPED and x.numel():
+            if config is None:
+                return super().multiply(x)
+            return self._multiply(x, 0, self._dequantise_in_one_launch, _DEQUANTISED_WEIGHTS)
+        if config == GROUPED and x.numel():
             return self._multiply_grouped(x, routes)
         return super().multiply_routed(x, routes)
 
-    def _way(self, rows: float) -> Way | None:
-        return self.ways[next((most for most in CANDIDATES if rows <= most), max(CANDIDATES))]
+    def allows(self, config: KernelConfig, generation: int) -> bool:
+        """Whether `config` is worth a trial on a card whose compute capability starts with `generation`."""
+        if config == DEQUANTISED:
+            return self.count == 1
+        if isinstance(config, Tiling):
+            has_tensor_cores = generation >= 8 and self.dtype != torch.float32
+            wants_tensor_cores = config != _WITHOUT_TENSOR_CORES
+            return config.rows == 1 or has_tensor_cores == wants_tensor_cores
+        # Anywhere else, torch's grouped product loops on the host.
+        are_plain_experts = self.count > 1 and self.scales is None and self.dtype == torch.bfloat16
+        is_aligned = self.inputs % 8 == 0 and self.outputs % 8 == 0
+        return are_plain_experts and is_aligned and generation in (9, 10)
 
-    def _fastest(self, rows: int) -> Way | None:
-        generator, device = torch.Generator().manual_seed(0), self.values.device
+    def _config(self, rows: float) -> KernelConfig | None:
+        for most in CANDIDATES:
+            if rows <= most:
+                return self.configs[most]
+        return self.configs[max(CANDIDATES)]
+
+    def _fastest(self, rows: int) -> KernelConfig | None:
+        device = self.values.device
+        generator = torch.Generator().manual_seed(0)
         tokens = rows if self.count == 1 else max(1, rows * self.count // 8)
         x = torch.randn((tokens, self.inputs), generator=generator).to(device, self.dtype)
         choices = torch.randint(self.count, (tokens, 2), generator=generator).to(device)
 
-        def sample(way: Way | None) -> Tensor:
+        def some_outputs(config: KernelConfig | None) -> Tensor:
             routes = None if self.count == 1 else Routes(choices, self.count)
-            return self.run(way, x, routes)[:, :: max(1, self.outputs // _COMPARED_OUTPUTS)]
+            return self.run(config, x, routes)[:, :: max(1, self.outputs // _COMPARED_OUTPUTS)]
 
         subject = f"{self.outputs}x{self.inputs} {'weights' if self.count == 1 else 'experts'}, {rows} rows"
-        generation = torch.cuda.get_device_capability(device)[0]
-        ways = {f"{way} for {subject}": way for way in CANDIDATES[rows] if self.allows(way, generation)}
-        runs: dict[str, Callable[[], Tensor]] = {name: partial(sample, way) for name, way in ways.items()}
-        return ways.get(fastest(runs, sample(None), _TOLERANCE) or "")
-
-    def allows(self, way: Way, generation: int) -> bool:
-        """Whether `way` is worth a trial on a card whose compute capability starts with `generation`."""
-        if isinstance(way, Tiling):
-            has_tensor_cores = generation >= 8 and self.dtype != torch.float32
-            return way.rows == 1 or has_tensor_cores != (way == _WITHOUT_TENSOR_CORES)
-        if way == WIDENED:
-            return self.count == 1
-        # Anywhere else, torch's grouped product loops on the host.
-        is_plain = self.count > 1 and self.scales is None and self.dtype == torch.bfloat16
-        return is_plain and generation in (9, 10) and not self.inputs % 8 and not self.outputs % 8
+        generation, _ = torch.cuda.get_device_capability(device)
+        configs = {f"{it} for {subject}": it for it in CANDIDATES[rows] if self.allows(it, generation)}
+        runs: dict[str, Callable[[], Tensor]] = {
+            name: partial(some_outputs, it) for name, it in configs.items()
+        }
+        winner = fastest(runs, some_outputs(None), _TOLERANCE)
+        return configs[winner] if winner else None
 
     def _multiply_in_tiles(self, tile: Tiling, x: Tensor, routes: Routes | None) -> Tensor:
         shape = x.shape[:-1] if routes is None else (routes.choices.numel(),)
-        out, count = x.new_empty((*shape, self.outputs)), math.prod(shape)
-        choices, pairs, starts, blocks = None, None, None, -(-count // tile.rows)
+        out = x.new_empty((*shape, self.outputs))
+        count = math.prod(shape)
+        blocks = triton.cdiv(count, tile.rows)
+        choices = pairs = starts = None
         if routes and tile.rows == 1:
             choices = routes.choices.long().contiguous()
         elif routes:
-            (pairs, starts), blocks = routes.by_expert, min(count, blocks + self.count)
-        x = self._in_order(x, routes).contiguous()
+            pairs, starts = routes.by_expert
+            blocks = min(count, blocks + self.count)
+        x = in_stored_order(x, self.order, routes).contiguous()
         repeats = count * self.inputs // x.numel()
         with torch.cuda.device_of(x):
-            multiply_rows[blocks, -(-self.outputs // tile.outputs)](
+            multiply_rows[blocks, triton.cdiv(self.outputs, tile.outputs)](
                 x, out, choices, pairs, starts, count, repeats, self.count, self.outputs, bias=self.bias,
                 ROWS=tile.rows, PADDED_EXPERTS=triton.next_power_of_2(self.count + 1), **self._arguments(tile)
             )  # fmt: skip
         return out
 
-    def _in_order(self, x: Tensor, routes: Routes | None) -> Tensor:
-        if self.order is None:
-            return x
-        if routes is None:
-            return x.index_select(-1, self.order[0])
-        orders = self.order[routes.choices.flatten().clamp(max=self.count - 1)].long()
-        return x.repeat_interleave(len(orders) // len(x), dim=0).gather(1, orders)
-
     def _multiply_grouped(self, x: Tensor, routes: Routes) -> Tensor:
-        (pairs, starts), choices = routes.by_expert, routes.choices.view(-1, 1)
+        pairs, starts = routes.by_expert
+        choices = routes.choices.view(-1, 1)
         weights = self.values.view(self.count, self.outputs, self.inputs).mT
-        products = torch._grouped_mm(x[pairs // (len(pairs) // len(x))], weights, starts[1:].int())
+        pairs_per_row = len(pairs) // len(x)
+        products = torch._grouped_mm(x[pairs // pairs_per_row], weights, starts[1:].int())
         out = torch.empty_like(products).index_copy_(0, pairs, products)
         if self.bias is not None:
             out += self.bias.view(self.count, -1)[choices[:, 0].clamp(max=self.count - 1)]
         return out.masked_fill_(choices >= self.count, 0)
 
-    def _widen_at_once(self, rows: slice | Tensor) -> Tensor:
-        tile = Tiling(1, 8, 256)
-        ids, first, count = (
-            (rows, 0, len(rows)) if isinstance(rows, Tensor) else (None, rows.start, rows.stop - rows.start)
-        )
+    def _dequantise_in_one_launch(self, rows: slice | Tensor) -> Tensor:
+        if isinstance(rows, Tensor):
+            ids, first, count = rows, 0, len(rows)
+        else:
+            ids, first, count = None, rows.start, rows.stop - rows.start
         out = self.values.new_empty((count, self.inputs), dtype=self.dtype)
+        grid = triton.cdiv(count, _DEQUANTISING.outputs), triton.cdiv(self.inputs, _DEQUANTISING.depth)
         with torch.cuda.device_of(out):
-            grid = (-(-count // tile.outputs), -(-self.inputs // tile.depth))
-            widen_rows[grid](out, ids, first, count, **self._arguments(tile))
+            dequantise_rows[grid](out, ids, first, count, **self._arguments(_DEQUANTISING))
         return out
 
     def _arguments(self, tile: Tiling) -> dict[str, Any]:
+        """What both programs need to read the weights."""
         names = ("values", "high", "scales", "offsets", "levels", "factors", "inputs", "group")
-        widths = (0 if it is None else it.shape[1] for it in (self.values, self.high, self.scales))
         return {
             **{name: getattr(self, name) for name in names},
-            **dict(zip(("width", "high_width", "groups"), widths, strict=True)),
+            "width": self.values.shape[1],
+            "high_width": 0 if self.high is None else self.high.shape[1],
+            "groups": 0 if self.scales is None else self.scales.shape[1],
             "BITS": self.bits,
             "IS_FP8": self.is_fp8,
             "OUTPUTS": tile.outputs,
@@ -176,3 +192,13 @@ class TritonMatrix(RowMatrix):
             "RUN": math.gcd(self.group, tile.depth) if self.group < self.inputs else tile.depth,
             "num_warps": tile.warps,
         }
+
+
+def in_stored_order(x: Tensor, order: Tensor | None, routes: Routes | None) -> Tensor:
+    """`x` with its columns in GPTQ's act-order. Experts have an order each, so each pair then gets a row."""
+    if order is None:
+        return x
+    if routes is None:
+        return x.index_select(-1, order[0])
+    experts = routes.choices.flatten().clamp(max=len(order) - 1)
+    return x.repeat_interleave(len(experts) // len(x), dim=0).gather(1, order[experts].long())

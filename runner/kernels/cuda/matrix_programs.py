@@ -65,7 +65,7 @@ def _weights(
 
 
 @triton.jit(do_not_specialize=["first", "count", "groups", "group"])
-def widen_rows(
+def dequantise_rows(
     out, ids, first, count,
     values, high, scales, offsets, levels, factors, inputs, width, high_width, groups, group,
     BITS: tl.constexpr, IS_FP8: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr,

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,15 @@ def expert_projections(module: nn.Module) -> tuple[str, str] | None:
     held = dict(module.named_parameters(recurse=False))
     if not all(name in held and held[name].ndim == 3 for name in (up, "down_proj")):
         return None
-    return (up, "down_proj") if _has_interface(module) or _takes_all_tokens(module) else None
+    if _has_interface(module) or _takes_all_tokens(module):
+        return up, "down_proj"
+    return None
 
 
 def expert_weights(module: nn.Module, tensor: Tensor, bias: Tensor | None = None) -> list[Weights]:
     """Views of each expert in one of `module`'s projections, which is laid out as `module` holds it."""
-    tensor = tensor.mT if getattr(module, "is_transposed", True) else tensor
+    if getattr(module, "is_transposed", True):
+        tensor = tensor.mT
     biases: Sequence[Tensor | None] = [None] * len(tensor) if bias is None else bias.unbind()
     return [Weights(*pair) for pair in zip(tensor.unbind(), biases, strict=True)]
 
@@ -35,14 +38,15 @@ def packed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
     """What to put in the place of `module`. The matrices hold the biases too, and `up` the gates."""
     if not _has_interface(module):
         return _ExpertsOverAllTokens(up, down, module.act_fn)
-    packed: nn.Module = copy.copy(module)
+    packed = copy.copy(module)
     packed._modules = module._modules | {"up": PackedModule(up), "down": PackedModule(down)}
-    replaced = {f"{name}{end}" for name in expert_projections(module) or () for end in ("", "_bias")}
+    projections = expert_projections(module) or ()
+    replaced = {*projections, *(f"{name}_bias" for name in projections)}
     packed._parameters = {name: it for name, it in module._parameters.items() if name not in replaced}
-    # A copy, and not through its setter: other layers, offloaded ones for example, keep their own way.
-    config = packed.config = copy.copy(module.config)
-    config._experts_implementation_internal = _IMPLEMENTATION
-    return packed
+    # A copy, and not through its setter: other layers, offloaded ones for example, keep their own.
+    packed.config = copy.copy(module.config)
+    packed.config._experts_implementation_internal = _IMPLEMENTATION
+    return cast(nn.Module, packed)
 
 
 def _forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -67,9 +71,10 @@ class _ExpertsOverAllTokens(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         count = self.up.matrix.count
-        chosen = hidden.any(dim=-1).view(count, -1)
+        is_routed = hidden.any(dim=-1).view(count, -1)  # [experts, tokens]
         experts = torch.arange(count, device=hidden.device)[:, None]
-        routes = Routes(experts.where(chosen, count).view(-1, 1), count)
+        choices = experts.where(is_routed, count)
+        routes = Routes(choices.view(-1, 1), count)
         gate, up = self.up.matrix.multiply_routed(hidden, routes).chunk(2, dim=-1)
         return self.down.matrix.multiply_routed(up * self.act_fn(gate), routes)
 
@@ -80,4 +85,5 @@ def _has_interface(module: nn.Module) -> bool:
 
 def _takes_all_tokens(module: nn.Module) -> bool:
     is_gated = hasattr(module, "act_fn") and len(list(module.parameters())) == 2
-    return is_gated and type(module).forward.__code__.co_argcount == 2
+    takes_no_routes = type(module).forward.__code__.co_argcount == 2  # itself and the hidden states
+    return is_gated and takes_no_routes

@@ -13,20 +13,22 @@ from runner.kernels.matrix import Matrix
 
 
 class _Unpacked(Tensor):
-    """Knows a matrix's type, device and shape, and unpacks it for anything else."""
+    """A lazy tensor: its dtype, device and shape cost nothing, and any other use unpacks the matrix."""
 
     unpack: Callable[[], Tensor]
-    _KNOWN = tuple(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape"))
+    _FREE = tuple(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape"))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in cls._KNOWN:
+        if func not in cls._FREE:
             args, kwargs = tree_map_only(cls, lambda it: it.unpack(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
 
 class PackedModule(nn.Module):
+    """Holds a matrix in the model's tree of modules."""
+
     def __init__(self, matrix: Matrix) -> None:
         super().__init__()
         self.matrix = matrix
@@ -37,17 +39,21 @@ class PackedModule(nn.Module):
     @functools.cached_property
     def weight(self) -> Tensor:
         """For a model that looks at a layer's weights. Only computing with them makes a second copy."""
-        row = self.matrix.rows(torch.zeros(1, dtype=torch.long, device=next(self.buffers()).device))
-        outline = row.expand(self.matrix.outputs, -1).as_subclass(_Unpacked)
-        outline.unpack = lambda: self._copy
-        return outline
+        first_row = self._first_rows(1)
+        lazy = first_row.expand(self.matrix.outputs, -1).as_subclass(_Unpacked)
+        lazy.unpack = lambda: self._copy
+        return lazy
 
     @functools.cached_property
     def _copy(self) -> Tensor:
         return self.unpack()
 
     def unpack(self) -> Tensor:
-        return self.matrix.rows(torch.arange(self.matrix.outputs, device=next(self.buffers()).device))
+        return self._first_rows(self.matrix.outputs)
+
+    def _first_rows(self, count: int) -> Tensor:
+        device = next(self.buffers()).device
+        return self.matrix.rows(torch.arange(count, device=device))
 
     def extra_repr(self) -> str:
         return f"{self.matrix.outputs} x {self.matrix.inputs}"

@@ -28,27 +28,31 @@ class Packer:
         self._dtype, self._native = dtype, native
         self._arena = Arena()
         self._trusted: dict[object, bool] = {}  # whether the CPU's kernels are right for each kind of matrix
-        self._ways: dict[object, Any] = {}  # what the cards have chosen for each shape
+        self._configs: dict[object, Any] = {}  # the cards' kernel configs for each shape
 
     def pack(self, stack: Sequence[Weights], device: Device, quantization: str = "none") -> Matrix:
         """One layer's weights, or those of each of its experts. The result keeps no reference to them."""
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if len({(weights.kind, weights.outputs) for weights in stack}) > 1:
             raise ValueError("a layer's experts are stored in different ways")
-        if library := self._library(device):
-            return self._for_cpu(library, [native.quantise(library, it, quantization) for it in stack])
-        is_ordinary = len(stack) == 1 and stack[0].scales is None and quantization == "none"
-        if self._native and device.type == "cuda" and not is_ordinary and find_spec("triton"):
+        library = self._library(device)
+        if library:
+            quantised = [native.quantise(library, weights, quantization) for weights in stack]
+            return self._for_cpu(library, quantised)
+        suits_cublas = len(stack) == 1 and stack[0].scales is None and quantization == "none"
+        if self._native and device.type == "cuda" and not suits_cublas and find_spec("triton"):
             from runner.kernels.cuda.matrix import TritonMatrix
 
-            return TritonMatrix(stack, device, self._dtype, quantization).choose(self._ways)
+            return TritonMatrix(stack, device, self._dtype, quantization).autotune(self._configs)
         return RowMatrix(stack, device, self._dtype, quantization)
 
     def size(self, stack: Sequence[Weights], device: Device, quantization: str = "none") -> int:
         """The bytes that `pack` would take, from shapes alone. The weights may be meta tensors."""
         shapes = stack[0].to("meta")
-        if library := self._library(device):
-            return len(stack) * PanelLayout.of(library, [native.quantise(library, shapes, quantization)]).size
+        library = self._library(device)
+        if library:
+            layout = PanelLayout.of(library, [native.quantise(library, shapes, quantization)])
+            return len(stack) * layout.size
         one = RowMatrix([shapes], torch.device("meta"), self._dtype, quantization)
         return len(stack) * sum(buffer.nbytes for buffer in one.buffers())
 
@@ -62,6 +66,7 @@ class Packer:
         return native_library() if wanted else None
 
     def _for_cpu(self, library: Library, stack: Sequence[Weights]) -> Matrix:
+        """The first matrix of each kind is checked. If it is wrong, torch multiplies all of that kind."""
         kind = (stack[0].kind, len(stack))
         if self._trusted.get(kind, True):
             matrix = PackedMatrix(library, stack, self._arena)
@@ -75,14 +80,19 @@ class Packer:
 
 
 def _fault(matrix: Matrix, last: Weights) -> str | None:
-    """Why random rows do not give what the last of the matrix's weights stand for; None if they do."""
+    """Why its products differ from the reference; None if they agree. `last` is its last expert's weights."""
     x = torch.randn((7, matrix.inputs), generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     tail = last.take_outputs(slice(-_CHECKED_OUTPUTS, None))
-    expected = x @ tail.dense().T + (0 if tail.bias is None else tail.bias.float())
+    expected = x @ tail.dense().T
+    if tail.bias is not None:
+        expected += tail.bias.float()
     if not expected.isfinite().all():
         return None  # It is the weights that are damaged, as the probe will report.
-    routes = Routes(torch.full((len(x), 1), matrix.count - 1), matrix.count)
-    actual = matrix.multiply(x) if matrix.count == 1 else matrix.multiply_routed(x, routes)
+    if matrix.count == 1:
+        actual = matrix.multiply(x)
+    else:
+        choices = torch.full((len(x), 1), matrix.count - 1)
+        actual = matrix.multiply_routed(x, Routes(choices, matrix.count))
     return mismatch(lambda: actual[:, -_CHECKED_OUTPUTS:], expected, _TOLERANCE)
 
 

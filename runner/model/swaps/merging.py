@@ -25,38 +25,52 @@ class _Merged:
     def __init__(self, product: Product, widths: list[int]) -> None:
         self._product = product
         self._widths = widths
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's input and result
+        self._input: Tensor | None = None
+        self._waiting: dict[int, Tensor] = {}  # the results for that input that no layer has picked up
 
     def forward(self, place: int, x: Tensor) -> Tensor:
-        if place not in self._waiting or self._waiting[place][0] is not x:
+        if place not in self._waiting or self._input is not x:
             parts = self._product(x).split_with_sizes(self._widths, dim=-1)
-            self._waiting = {each: (x, part) for each, part in enumerate(parts)}
-        return self._waiting.pop(place)[1]
+            self._input = x
+            self._waiting = dict(enumerate(parts))
+        part = self._waiting.pop(place)
+        if not self._waiting:
+            self._input = None  # so that its memory is freed
+        return part
 
 
 def merge_linears(model: nn.Module, flow: Dataflow, undo: ExitStack) -> bool:
     """Each layer's own weights become views of the merged ones, so nothing is held twice or copied back."""
+    merged_any = False
+    for layers in _sharing_an_input(model, flow):
+        product = _JOINERS[type(layers[0])](layers)
+        if product is None:
+            continue
+        merged = _Merged(product, [layer.out_features for layer in layers])
+        for place, layer in enumerate(layers):
+            replace_forward(layer, partial(merged.forward, place), undo)
+        merged_any = True
+    return merged_any
+
+
+def _sharing_an_input(model: nn.Module, flow: Dataflow) -> list[list[Any]]:
+    """Groups of sibling layers of one type that were given the same tensor."""
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     groups: dict[tuple[object, ...], list[Any]] = defaultdict(list)
     for module, x, _ in flow.calls:
         if type(module) in _JOINERS and x is not None and _can_merge(module):
             groups[parents[module], type(module), id(x)].append(module)
-    merged_any = False
-    for group in groups.values():
-        if len(group) > 1 and (product := _JOINERS[type(group[0])](group)):
-            merged, merged_any = _Merged(product, [layer.out_features for layer in group]), True
-            for place, layer in enumerate(group):
-                replace_forward(layer, partial(merged.forward, place), undo)
-    return merged_any
+    return [layers for layers in groups.values() if len(layers) > 1]
 
 
 def _can_merge(layer: Any) -> bool:
     is_resident = all(tensor.is_cuda for tensor in (*layer.parameters(), *layer.buffers()))
-    return is_resident and not layer.out_features % _ALIGNMENT
+    return is_resident and layer.out_features % _ALIGNMENT == 0
 
 
 def _join_plain(layers: Sequence[nn.Linear]) -> Product | None:
-    if len({(layer.weight.dtype, type(layer.weight), layer.bias is None) for layer in layers}) > 1:
+    kinds = {(layer.weight.dtype, type(layer.weight), layer.bias is None) for layer in layers}
+    if len(kinds) > 1:
         return None
     weight = _share([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else _share([layer.bias for layer in layers])
@@ -64,15 +78,19 @@ def _join_plain(layers: Sequence[nn.Linear]) -> Product | None:
 
 
 def _share(parameters: list[Tensor]) -> Tensor:
+    """Join the parameters' rows in one tensor, and make each a view of it."""
     whole = torch.cat([parameter.data for parameter in parameters])
-    for parameter, rows in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
+    heights = [len(parameter) for parameter in parameters]
+    for parameter, rows in zip(parameters, whole.split(heights), strict=True):
         parameter.data = rows
     return whole
 
 
 def _join_packed(layers: Sequence[Any]) -> Product | None:
-    first, *others = matrices = [layer.matrix for layer in layers]
-    whole = first.merge(others) if all(isinstance(each, RowMatrix) for each in matrices) else None
+    matrices = [layer.matrix for layer in layers]
+    if not all(isinstance(matrix, RowMatrix) for matrix in matrices):
+        return None
+    whole = matrices[0].merge(matrices[1:])
     return None if whole is None else whole.multiply
 
 

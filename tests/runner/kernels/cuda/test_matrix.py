@@ -16,60 +16,62 @@ BRANCHES = ("gptq", "q3_k", "q6_k", "int8", "fp8", "nf4")
 CHOICES = torch.tensor([[2, 0], [3, 2], [0, 3], *[[2, 2]] * 8])  # none for expert 1; 3 is no expert
 
 
-def unchosen(stack, device, dtype):
+def untuned(stack, device, dtype):
     from runner.kernels.cuda.matrix import TritonMatrix
 
     return TritonMatrix(stack, torch.device(device), dtype)
 
 
-def every_way(matrix, generation=None):
+def every_config(matrix, generation=None):
     from runner.kernels.cuda.matrix import CANDIDATES
 
     generation = generation or (torch.cuda.get_device_capability()[0] if matrix.values.is_cuda else 8)
-    return [way for way in dict.fromkeys(sum(CANDIDATES.values(), ())) if matrix.allows(way, generation)]
+    return [
+        config for config in dict.fromkeys(sum(CANDIDATES.values(), ())) if matrix.allows(config, generation)
+    ]
 
 
 def check_products(form, dtype, device="cpu", shape=(13, 299), rows=2):
     weights = random_weights(form, *shape)
-    matrix, x = unchosen([weights], device, dtype), torch.randn(1, rows, shape[1]).to(dtype)
-    for way in every_way(matrix):
-        assert_near(matrix.run(way, x.to(device)), product(weights, x), TOLERANCES[dtype])
+    matrix, x = untuned([weights], device, dtype), torch.randn(1, rows, shape[1]).to(dtype)
+    for config in every_config(matrix):
+        assert_near(matrix.run(config, x.to(device)), product(weights, x), TOLERANCES[dtype])
     ids = torch.tensor([[12, 0, 5]])
-    matrix.ways = {1: every_way(matrix)[0]}
+    matrix.configs = {1: every_config(matrix)[0]}
     assert_near(matrix.rows(ids.to(device)), weights.dense()[ids], TOLERANCES[dtype])
 
 
 def check_experts(form, dtype, device="cpu", shape=(8, 48)):
     stack = [random_weights(form, *shape, seed=seed) for seed in range(3)]
-    matrix, routes = unchosen(stack, device, dtype), Routes(CHOICES.to(device), 3)
-    for index, way in enumerate(every_way(matrix)):
+    matrix, routes = untuned(stack, device, dtype), Routes(CHOICES.to(device), 3)
+    for index, config in enumerate(every_config(matrix)):
         x = torch.randn(len(CHOICES) * (1 + index % 2), shape[1]).to(dtype)  # for each token, or each pair
         assert_near(
-            matrix.run(way, x.to(device), routes), routed_product(stack, x, CHOICES), TOLERANCES[dtype]
+            matrix.run(config, x.to(device), routes), routed_product(stack, x, CHOICES), TOLERANCES[dtype]
         )
 
 
 @pytest.mark.parametrize("form", BRANCHES)
-def test_every_interpreted_way_gives_the_dense_product(interpreted, form):
+def test_every_interpreted_config_gives_the_dense_product(interpreted, form):
     interpreted(check_products, form, torch.float16 if form == "gptq" else torch.float32)
 
 
 @pytest.mark.parametrize("form", ["float16", "gptq"])
-def test_every_interpreted_way_gives_each_pair_its_own_expert(interpreted, form):
+def test_every_interpreted_config_gives_each_pair_its_own_expert(interpreted, form):
     interpreted(check_experts, form, torch.float16 if form == "float16" else torch.float32)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("form", QUANTISED)
-def test_every_way_gives_the_dense_product_on_a_gpu(form, dtype):
+def test_every_config_gives_the_dense_product_on_a_gpu(form, dtype):
     check_products(form, dtype, "cuda")
     check_products(form, dtype, "cuda", (1024, 4096), rows=150)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["bfloat16", "mxfp4", "gptq"])
-def test_every_way_gives_each_pair_its_own_expert_on_a_gpu(form):
+def test_every_config_gives_each_pair_its_own_expert_on_a_gpu(form):
     check_experts(form, torch.bfloat16, "cuda", (200, 1024))
 
 
@@ -80,13 +82,13 @@ def test_hopper_also_tries_torchs_grouped_product(cards):
 
 
 def launch(cases, generation):
-    """A case is a form, a count of experts and a way's number. No count of rows needs another binary."""
+    """A case is a form, a count of experts and a config's number. No count of rows needs another binary."""
     dtype = torch.bfloat16 if generation >= 8 else torch.float16
     for form, experts, number in cases:
-        matrix = unchosen([random_weights(form, 64, 1024, bias=False)] * experts, "cpu", dtype)
+        matrix = untuned([random_weights(form, 64, 1024, bias=False)] * experts, "cpu", dtype)
         for rows in (1, 8, 11):
             routes = Routes(CHOICES[:rows], experts) if experts > 1 else None
-            matrix.run(every_way(matrix, generation)[number], torch.zeros(rows, 1024, dtype=dtype), routes)
+            matrix.run(every_config(matrix, generation)[number], torch.zeros(rows, 1024, dtype=dtype), routes)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -132,25 +134,25 @@ def test_a_card_quantises_as_the_cpu_does(gpu, quantization):
     assert_near(matrix.rows(torch.arange(48, device="cuda")), expected, 0.03)
 
 
-def test_a_shape_is_tried_once_and_the_faster_way_is_kept(cards):
-    from runner.kernels.cuda.matrix import WIDENED, Tiling
+def test_a_shape_is_tried_once_and_the_faster_config_is_kept(cards):
+    from runner.kernels.cuda.matrix import DEQUANTISED, Tiling
 
     machine, packer = cards(Card(), timed=True), Packer(torch.float16, native=True)
     machine.duration = lambda name, _: 1e-3 if name == "multiply_rows" else 1e-6
     with gathered_trials() as trials:
-        assert packed_on_a_card("q4_0", packer=packer)[1].ways[16] == WIDENED
+        assert packed_on_a_card("q4_0", packer=packer)[1].configs[16] == DEQUANTISED
         tried = len(trials)
         packed_on_a_card("q4_0", packer=packer)
     assert len(trials) == tried
-    machine.duration = lambda name, _: 1e-3 if name == "widen_rows" else 1e-6
-    assert all(isinstance(way, Tiling) for way in packed_on_a_card("q4_0")[1].ways.values())
+    machine.duration = lambda name, _: 1e-3 if name == "dequantise_rows" else 1e-6
+    assert all(isinstance(config, Tiling) for config in packed_on_a_card("q4_0")[1].configs.values())
 
 
 def test_torch_multiplies_where_the_programs_are_wrong(cards, monkeypatch, caplog):
     from dev.card.stand_ins import STAND_INS
 
     cards(Card())
-    for name in ("multiply_rows", "widen_rows"):
+    for name in ("multiply_rows", "dequantise_rows"):
         monkeypatch.setitem(STAND_INS, name, lambda out, **_: out.zero_())
     [weights], matrix = packed_on_a_card("q4_0")
     x = torch.randn(2, 128).half()
