@@ -1,5 +1,6 @@
 """The `llm-runner` command."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -21,13 +22,25 @@ cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 
 def _settings(model: str | None, flags: dict[str, Any]) -> Settings:
-    return load_settings(**flags | ({"model_id": model} if model else {}))
+    if model:
+        flags = flags | {"model_id": model}
+    return load_settings(**flags)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
         typer.echo(f"llm-runner {version('llm-runner')}")
         raise typer.Exit
+
+
+def _print_findings(findings: Iterable[Any], width: int) -> int:
+    """Returns the number of failures."""
+    failures = 0
+    for finding in findings:
+        mark = typer.style("ok  ", fg="green") if finding.ok else typer.style("FAIL", fg="red")
+        typer.echo(f"{mark}  {finding.name:<{width}}  {finding.detail}")
+        failures += not finding.ok
+    return failures
 
 
 @cli.callback()
@@ -57,14 +70,11 @@ def check(model: Model = None, self_test: SelfTest = False, **flags: Any) -> Non
     with short_errors():
         settings = _settings(model, flags)
         named = settings.model_id if "model_id" in settings.model_fields_set else None
-        findings = (runner.run_self_test if self_test else runner.check_machine)(
-            named, **settings.load_options()
-        )
-        width, failures = 0 if self_test else max(len(finding.name) for finding in findings), 0
-        for finding in findings:
-            mark = typer.style("ok  ", fg="green") if finding.ok else typer.style("FAIL", fg="red")
-            typer.echo(f"{mark}  {finding.name:<{width}}  {finding.detail}")
-            failures += not finding.ok
+        if self_test:  # Its findings come one by one, over minutes, so their names cannot be lined up.
+            failures = _print_findings(runner.run_self_test(named, **settings.load_options()), width=0)
+        else:
+            findings = runner.check_machine(named, **settings.load_options())
+            failures = _print_findings(findings, width=max(len(finding.name) for finding in findings))
     if failures:
         if self_test:
             typer.echo(f"{failures} failed. To report that, copy all of the above into the ticket.")

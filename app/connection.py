@@ -15,7 +15,7 @@ MAX_BODY_CHUNKS = 100_000  # each is a call into Python, on the event loop
 
 
 class Connection(HttpToolsProtocol):
-    """Drops a client whose headers never end, whose body comes in crumbs, or that has stopped reading."""
+    """Drops a client whose headers never end, whose body has too many chunks, or that has stopped reading."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,8 +30,9 @@ class Connection(HttpToolsProtocol):
         self._expect_headers()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self._header_timer, self._write_timer)):
-            timer.cancel()
+        for timer in (self._header_timer, self._write_timer):
+            if timer:
+                timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -44,13 +45,15 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(f"The headers exceed {MAX_HEADER_BYTES:,} bytes.")
 
     def on_message_begin(self) -> None:
-        self._header_bytes = self._body_chunks = 0
+        self._header_bytes = 0
+        self._body_chunks = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         if self._header_timer:
             self._header_timer.cancel()
-        self._header_bytes = self._header_timer = None
+        self._header_timer = None
+        self._header_bytes = None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

@@ -28,7 +28,7 @@ def visible_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
         try:
-            cards = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
             gpus = {_read(card, card): list(_instances(card)) for card in cards}
         finally:
             pynvml.nvmlShutdown()
@@ -42,26 +42,32 @@ def select_visible(gpus: Mapping[Gpu, list[Gpu]], visible: str | None) -> list[G
 
     As in CUDA, the list ends at its first bad entry, and a partitioned card stands for its first instance.
     """
-    meant = [instances[0] if instances else card for card, instances in gpus.items()]
+    devices = [instances[0] if instances else card for card, instances in gpus.items()]
     if visible is None:
-        return meant
-    by_id = dict(zip((card.id for card in gpus), meant, strict=True))
-    by_id |= {instance.id: instance for instances in gpus.values() for instance in instances}
+        return devices
+    by_index = {str(index): device for index, device in enumerate(devices)}
+    by_uuid = {card.id: device for card, device in zip(gpus, devices, strict=True)}
+    for instances in gpus.values():
+        by_uuid |= {instance.id: instance for instance in instances}
     chosen = []
     for entry in map(str.strip, visible.split(",")):
-        matches = [gpu for index, gpu in enumerate(meant) if entry == str(index)]
-        matches += [gpu for name, gpu in by_id.items() if entry and name.startswith(entry)]
-        if len(matches) != 1:
+        if entry in by_index:
+            chosen.append(by_index[entry])
+            continue
+        matches = [device for uuid, device in by_uuid.items() if uuid.startswith(entry)]
+        if not entry or len(matches) != 1:
             break
-        chosen += matches
+        chosen.append(matches[0])
     return chosen
 
 
 def _instances(card: Any) -> Iterator[Gpu]:
     with contextlib.suppress(pynvml.NVMLError):  # Most cards have no MIG mode to report.
-        is_on = pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card) if is_on else 0):
-            with contextlib.suppress(pynvml.NVMLError):  # an empty place, or another container's
+        mode, _pending = pynvml.nvmlDeviceGetMigMode(card)
+        if mode != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with contextlib.suppress(pynvml.NVMLError):  # no instance there, or another container's
                 yield _read(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index), card)
 
 

@@ -46,6 +46,12 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
+def _url_of(listener: socket.socket, settings: Settings) -> str:
+    scheme = "https" if settings.ssl_certfile else "http"
+    host = f"[{settings.host.strip('[]')}]" if listener.family == socket.AF_INET6 else settings.host
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"
+
+
 def _tls(settings: Settings) -> ssl.SSLContext | None:
     if settings.ssl_certfile is None:
         return None
@@ -53,12 +59,9 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     try:
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")  # never a prompt
     except OSError as error:
-        is_content = isinstance(error, ssl.SSLError)
-        reason = (
-            "expected a PEM certificate, and its matching key with no password"
-            if is_content
-            else error.strerror
-        )
+        reason = error.strerror
+        if isinstance(error, ssl.SSLError):
+            reason = "expected a PEM certificate, and its matching key with no password"
         raise SettingsError(f"SSL_CERTFILE or SSL_KEYFILE cannot be used: {reason}") from None
     return context
 
@@ -105,14 +108,14 @@ def make_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
 def serve(settings: Settings, needless_flags: Sequence[str] = ()) -> NoReturn:
     """Serve until a stop signal or a failed load, then end the process."""
     configure_logging(settings)
-    if settings.tensor_parallel_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]):
+    is_later_rank = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]) > 0
+    if is_later_rank and settings.tensor_parallel_size > 1:
         _serve_rank(settings)
     _raise_open_file_limit()
     app = create_app(settings)
-    server, listener = make_server(app, settings), listen(settings)
-    host = f"[{settings.host.strip('[]')}]" if listener.family == socket.AF_INET6 else settings.host
-    scheme = "https" if settings.ssl_certfile else "http"
-    logger.info("Listening on %s://%s:%d", scheme, host, listener.getsockname()[1])
+    server = make_server(app, settings)
+    listener = listen(settings)
+    logger.info("Listening on %s", _url_of(listener, settings))
     if needless_flags:
         logger.info("These flags are not needed here, and have no effect: %s", ", ".join(needless_flags))
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -161,14 +164,17 @@ def private_worker(settings: Settings, token: str, capacity: int) -> Iterator[st
     """
     configure_logging(settings)
     logging.getLogger("app.requests").setLevel(logging.WARNING)
-    public = (
-        ServerSettings.model_fields | LivepeerSettings.model_fields
-    )  # a public worker's, in the same .env
-    own = {"port": 0, "auth_token": SecretStr(token), "capacity": capacity}
-    settings = settings.model_copy(update={name: field.default for name, field in public.items()} | own)
-    app, listener = create_app(settings), listen(settings)
-    server, worker = make_server(app, settings), app.state.worker
-    url = f"http://{settings.host}:{listener.getsockname()[1]}"
+    # The same .env may hold a public worker's address, tokens and registration, which are not for this one.
+    public_fields = ServerSettings.model_fields | LivepeerSettings.model_fields
+    changes = {name: field.default for name, field in public_fields.items()}
+    changes |= {"port": 0, "auth_token": SecretStr(token), "capacity": capacity}
+    settings = settings.model_copy(update=changes)
+
+    app = create_app(settings)
+    worker = app.state.worker
+    server = make_server(app, settings)
+    listener = listen(settings)
+    url = _url_of(listener, settings)
     thread = threading.Thread(target=server.run, args=([listener],), name="server", daemon=True)
     thread.start()
     try:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 _BYTES = TypeAdapter(ByteSize)
+_TOKEN_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def unquoted(value: Any) -> Any:
@@ -16,7 +18,8 @@ def unquoted(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.strip()
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if is_quoted else text
 
 
 def _any_case(**synonyms: str) -> BeforeValidator:
@@ -29,27 +32,28 @@ def _any_case(**synonyms: str) -> BeforeValidator:
 def _size(value: Any) -> int:
     text = re.sub(r"(?i)(?<=[kmgt])i$", "iB", str(value))  # Kubernetes writes 24Gi
     text = re.sub(r"(?i)(?<=[kmgt])$", "B", text)
-    try:
-        # ByteSize ignores what follows a number, and would read 1,5GB as one byte.
-        if re.fullmatch(r"[\d.]+ *[a-zA-Z]*", text) and (size := int(_BYTES.validate_python(text))) > 0:
-            return size
-    except ValidationError:
-        pass
+    # ByteSize ignores what follows a number, and would read 1,5GB as one byte.
+    if re.fullmatch(r"[\d.]+ *[a-zA-Z]*", text):
+        with suppress(ValidationError):
+            size = int(_BYTES.validate_python(text))
+            if size > 0:
+                return size
     raise ValueError("should be a size above 0, such as 500MB or 24GiB")
 
 
 def _memory_budget(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    entries = [re.split(r"[=:](?!\d+[=:])", entry) for entry in re.sub(r"""[{}"'\s]""", "", value).split(",")]
-    if len(entries) == len(entries[0]) == 1:
+    text = re.sub(r"""[{}"'\s]""", "", value)  # JSON then reads as a plain list
+    if not re.search("[,=:]", text):
         return _size(value)
     budget: dict[int | str, int] = {}
-    for entry in entries:
-        device = entry[0].lower().removeprefix("cuda:")
-        if len(entry) != 2 or not (device == "cpu" or device.isdecimal()):
+    for entry in text.split(","):
+        found = re.fullmatch(r"(?:cuda:)?(cpu|\d+)[=:]([^=:]*)", entry, re.IGNORECASE)
+        if not found:
             raise ValueError("should be one size, or a list such as 0=20GiB,1=20GiB,cpu=64GB")
-        budget[device if device == "cpu" else int(device)] = _size(entry[1])
+        device, size = found.groups()
+        budget[int(device) if device.isdecimal() else "cpu"] = _size(size)
     return budget
 
 
@@ -68,27 +72,32 @@ def _root_path(value: str) -> str:
 
 def _tokens(value: Any) -> Any:
     """As vLLM reads it: 8k is 8,000, and 8K is 8,192."""
-    if found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
-        return round(float(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
-    return value
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))
+    if not found:
+        return value
+    number, suffix = found.groups()
+    return round(float(number) * _TOKEN_SUFFIXES[suffix])
 
 
 def _names(value: Any) -> Any:
     """A JSON list, or one name, which may hold commas and spaces."""
     if not isinstance(value, str):
         return value
-    return json.loads(value) if re.fullmatch(r'\[\s*".*"\s*\]', value, re.DOTALL) else [value]
+    is_list = re.fullmatch(r'\[\s*".*"\s*\]', value, re.DOTALL)
+    return json.loads(value) if is_list else [value]
 
 
 def _origins(value: Any) -> Any:
     """Each as a browser writes it, from commas or a JSON list, whose quotes a shell may have eaten."""
     if not isinstance(value, str):
         return value
+    unbracketed = re.sub(r"(?s)^\[(.*)\]$", r"\1", value.lower())
     origins = []
-    for entry in filter(None, re.split(r"""[\s,"']+""", re.sub(r"(?s)^\[(.*)\]$", r"\1", value.lower()))):
+    for entry in re.findall(r"""[^\s,"']+""", unbracketed):
         if entry != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*?#@]+/?", entry):
             raise ValueError("should be * or a list of origins with no path, such as https://app.example")
-        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", entry.rstrip("/")))
+        without_default_port = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", entry.rstrip("/"))
+        origins.append(without_default_port)
     return origins
 
 
@@ -98,12 +107,9 @@ DType = Annotated[
     _any_case(bf16="bfloat16", fp16="float16", half="float16", fp32="float32"),
 ]
 Quantization = Annotated[Literal["none", "int8", "int4", "nf4"], _any_case(off="none")]
-Switch = Annotated[
-    Literal["auto", "off"],
-    _any_case(
-        **dict.fromkeys(("on", "true", "yes", "1"), "auto"), **dict.fromkeys(("false", "no", "0"), "off")
-    ),
-]
+_ON = dict.fromkeys(("on", "true", "yes", "1"), "auto")
+_OFF = dict.fromkeys(("false", "no", "0"), "off")
+Switch = Annotated[Literal["auto", "off"], _any_case(**_ON, **_OFF)]
 OverloadStatus = Annotated[
     Literal[503, 500], BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
 ]

@@ -163,7 +163,8 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
         if self.served_model_name:
             return self.served_model_name[0]
         folder = Path(self.model_id).expanduser()
-        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model_id) and not folder.is_dir():
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model_id) and not folder.is_dir()
+        if is_hub_id:
             return self.model_id
         cached = re.search(r"models--([^/]+)/snapshots/", folder.as_posix())
         return cached[1].replace("--", "/") if cached else folder.absolute().name
@@ -177,7 +178,9 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
         """The keyword arguments for `LLMPipeline`."""
         names = {field.name for field in dataclasses.fields(LoadOptions)} & Settings.model_fields.keys()
         options = {name: getattr(self, name) for name in names}
-        return options | {"quantization": "int8"} if self.use_8bit else options
+        if self.use_8bit:
+            options["quantization"] = "int8"
+        return options
 
 
 def load_settings(**flags: Any) -> Settings:

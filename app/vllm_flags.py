@@ -100,27 +100,34 @@ def our_value(setting: str, value: object) -> object:
     key = f"--{setting.replace('_', '-')} {value}".lower()
     if not isinstance(value, str) or value == "*" or key not in FLAGS:
         return value
-    return ours.partition(" ")[2] if isinstance(ours := FLAGS[key], str) else None
+    ours = FLAGS[key]
+    return ours.partition(" ")[2] if isinstance(ours, str) else None
 
 
 def translate(words: list[str], own: Mapping[str, bool]) -> Translation:
     """`own` says of each of the command's flags whether it takes a value. Those keep their meaning."""
-    result, rest, names = Translation(), deque(words), []
+    result = Translation()
+    rest = deque(words)
+    served_names = []
     has_model = any(word.partition("=")[0] == "--model" for word in words)
     while rest:
         word = rest.popleft()
-        if word == "--" or not _is_flag(word):
-            result.words += [word, *(rest.popleft() for _ in range(len(rest) if word == "--" else 0))]
+        if word == "--":
+            result.words += [word, *rest]
+            break
+        if not _is_flag(word):
+            result.words.append(word)
             has_model = True
             continue
         flag, values = _read_flag(word, rest, own, has_model)
         has_model |= flag == "--model-id"
         if flag == "--served-model-name" and flag in own and values:
-            names += values
+            served_names += values
         else:
             _translate_flag(flag, values, own, result)
-    if names:
-        result.words.insert(0, f"--served-model-name={names[0] if len(names) == 1 else json.dumps(names)}")
+    if served_names:
+        value = served_names[0] if len(served_names) == 1 else json.dumps(served_names)
+        result.words.insert(0, f"--served-model-name={value}")
     return result
 
 
@@ -131,41 +138,63 @@ def _is_flag(word: str) -> bool:
 def _read_flag(
     word: str, rest: deque[str], own: Mapping[str, bool], has_model: bool
 ) -> tuple[str, list[str]]:
+    """The flag in `word` and its values, which are taken from the front of `rest`."""
     name, equals, attached = word.partition("=")
-    flag, values = name.replace("_", "-"), [attached] if equals else []
-    takes_value = own.get(flag, any(key.startswith(f"{flag} ") for key in FLAGS))
-    if takes_value and not equals and rest and (flag in own or not rest[0].startswith("--")):
+    flag = name.replace("_", "-")
+    values = [attached] if equals else []
+    takes_value = own[flag] if flag in own else bool(_values_in_table(flag))
+    has_next_value = bool(rest) and (flag in own or not rest[0].startswith("--"))
+    if takes_value and not equals and has_next_value:
         values.append(rest.popleft())
-    # Before the model has been given, the word after a name is the model.
-    if (flag in _SEVERAL and has_model) or not (takes_value or flag in own or flag in FLAGS):
+    is_unknown = not (takes_value or flag in own or flag in FLAGS)
+    takes_more = flag in _SEVERAL and has_model  # otherwise the next word is the model
+    if is_unknown or takes_more:
         while rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
     return flag, values
 
 
+def _values_in_table(flag: str) -> list[str]:
+    return [key.removeprefix(f"{flag} ") for key in FLAGS if key.startswith(f"{flag} ")]
+
+
+def _table_key(flag: str, values: list[str], own: Mapping[str, bool]) -> str | None:
+    """An entry for this very value comes first. One for any value never overrides a flag of our own."""
+    exact = flag
+    if values:
+        exact += " " + "".join(values[0].lower().split())
+    if exact in FLAGS:
+        return exact
+    if flag not in own and f"{flag} *" in FLAGS:
+        return f"{flag} *"
+    return None
+
+
 def _translate_flag(flag: str, values: list[str], own: Mapping[str, bool], result: Translation) -> None:
-    exact = " ".join([flag, *("".join(value.lower().split()) for value in values[:1])])
-    keys = [exact] if flag in own else [exact, f"{flag} *"]
-    entry = next((FLAGS[key] for key in keys if key in FLAGS), flag)
+    key = _table_key(flag, values, own)
+    entry = FLAGS[key] if key else flag
     if entry is NEEDLESS:
-        result.needless.append(exact if exact in FLAGS else flag)
-    elif isinstance(entry, Refused):
+        result.needless.append(str(key).removesuffix(" *"))
+        return
+    if isinstance(entry, Refused):
         result.refused.append(f"{flag}: {entry.instead}")
-    elif len(values) > 1 and flag == "--api-key":
+        return
+    our_flag, *our_values = entry.split()
+    if flag == "--api-key" and len(values) > 1:
         result.refused.append(f"{flag}: give one key")
-    elif entry == flag and flag in own:
-        result.words.append("=".join([flag, *values]))
-    elif (ours := entry.split())[0] in own:
-        _translate_flag(ours[0], ours[1:] or values, own, result)
-    elif accepted := [
-        key.partition(" ")[2] for key in FLAGS if key.startswith(f"{flag} ") and key[-1] != "*"
-    ]:
-        result.refused.append(f"{flag}: leave it out, or give {' or '.join(accepted)}")
+    elif our_flag not in own:
+        result.refused.append(f"{flag}: {_advice(flag, own)}")
+    elif key:
+        _translate_flag(our_flag, our_values or values, own, result)
     else:
-        result.refused.append(f"{flag}: {_advice_for_unknown(flag, own)}")
+        result.words.append("=".join([flag, *values]))
 
 
-def _advice_for_unknown(flag: str, own: Mapping[str, bool]) -> str:
+def _advice(flag: str, own: Mapping[str, bool]) -> str:
+    """What to do about a flag, or a value of it, that the command does not have."""
+    accepted = [value for value in _values_in_table(flag) if value != "*"]
+    if accepted:
+        return f"leave it out, or give {' or '.join(accepted)}"
     whole_flag = flag.partition(".")[0]  # vLLM sets one key of a JSON value as --flag.key
     if whole_flag in own:
         return f"give {whole_flag} one JSON object"

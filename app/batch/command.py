@@ -59,12 +59,13 @@ def batch(
 
     async def send(target: Target) -> None:
         async with connect(target) as client:
-            named = dataclasses.replace(options, model=client.model if model or flags else None)
-            await Sender(client, named, progress.note).run(rows_left(), concurrency, progress.keep)
+            forced_model = client.model if model or flags else None
+            sender = Sender(client, dataclasses.replace(options, model=forced_model), progress.note)
+            await sender.run(rows_left(), concurrency, progress.keep)
 
     with terminal.clean_exit(), short_errors():
         flags = _model_flags(url, model, flags)
-        target = Target(DEFAULT_URL if url is None else url, None, model, auth_token, timeout)
+        target = Target(DEFAULT_URL if url is None else url, model=model, token=auth_token, timeout=timeout)
         defaults = {"max_tokens": max_tokens, "temperature": temperature}
         options = RowOptions(
             system=system,
@@ -96,7 +97,9 @@ def _model_flags(url: str | None, model: str | None, flags: dict[str, Any]) -> d
     """The settings of the model to start; none when a running worker is to be used."""
     given = {name: value for name, value in flags.items() if value is not None}
     if url is None and (model or "model_id" in given):
-        return given | ({"model_id": model} if model else {})
+        if model:
+            given["model_id"] = model
+        return given
     if given:
         flag = next(iter(given)).replace("_", "-")
         raise CommandError(f"--{flag} is for a model that this command starts; give --model and no --url")
@@ -110,6 +113,7 @@ def _worker(target: Target, flags: dict[str, Any], concurrency: int | None) -> I
         return
     from app.server import private_worker
 
-    settings, token = load_settings(**flags), secrets.token_urlsafe()
+    settings = load_settings(**flags)
+    token = secrets.token_urlsafe()
     with private_worker(settings, token, concurrency or settings.max_num_seqs) as url:
         yield Target(url, token=token, timeout=target.timeout)

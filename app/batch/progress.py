@@ -18,9 +18,11 @@ class BatchProgress(Progress):
     def __init__(self, results: Results, total: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         super().__init__(*columns, console=console(stderr=True), refresh_per_second=2, transient=True)
-        self._results, self._total = results, total
+        self._results = results
+        self._total = total
         self._task = self.add_task("", total=total, completed=results.done)
-        self._errors_shown, self._last_line = 0, time.monotonic()
+        self._errors_shown = 0
+        self._last_line_at = time.monotonic()
 
     @property
     def summary(self) -> str:
@@ -35,6 +37,6 @@ class BatchProgress(Progress):
         if result["error"] and self._errors_shown < _ERRORS_SHOWN:
             self._errors_shown += 1
             self.note(f"Row {result['row']} failed: {result['error']['message']}")
-        if not self.console.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+        if not self.console.is_terminal and time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES:
+            self._last_line_at = time.monotonic()
             self.note(self.summary)

@@ -22,9 +22,13 @@ class Results:
     """Lines are added as rows end, and put in the input's order at the close of a complete run."""
 
     def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection) -> None:
-        self.done = self.failed = 0
-        self._path, self._file, self._index = path, file, index
-        self._last_row, self._in_order = 0, True
+        self.done = 0
+        self.failed = 0
+        self._path = path
+        self._file = file
+        self._index = index
+        self._last_row = 0
+        self._in_order = True
         self._lacks_newline = False  # at the file's end, as some editors save it
         index.execute("CREATE TABLE results (row INTEGER PRIMARY KEY, id TEXT, offset INTEGER)")
         self._read_earlier()
@@ -46,7 +50,7 @@ class Results:
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
-        self._note(result, offset)
+        self._add_to_index(result, offset)
 
     def put_in_order(self) -> None:
         if self._in_order:
@@ -70,7 +74,7 @@ class Results:
         for number, line in enumerate(self._file, 1):
             try:
                 if line.strip():
-                    self._note(json.loads(line), offset)
+                    self._add_to_index(json.loads(line), offset)
             except (ValueError, RecursionError, LookupError, TypeError, OverflowError, sqlite3.Error):
                 if _is_cut_short(line):
                     self._file.truncate(offset)
@@ -80,7 +84,7 @@ class Results:
             offset += len(line)
             self._lacks_newline = not line.endswith(b"\n")
 
-    def _note(self, result: Body, offset: int) -> None:
+    def _add_to_index(self, result: Body, offset: int) -> None:
         self._index.execute("INSERT INTO results VALUES (?, ?, ?)", (result["row"], result["id"], offset))
         self._in_order &= result["row"] > self._last_row
         self._last_row = max(self._last_row, result["row"])

@@ -20,7 +20,7 @@ _NOT_SENT = ("custom_id", "id", "stream", "stream_options")
 class RowOptions:
     """What the command line says about every row."""
 
-    model: str | None = None  # over a row's own
+    model: str | None = None  # replaces a row's own
     system: str | None = None  # for a prompt that has none
     defaults: Body = field(default_factory=dict)
     overrides: Body = field(default_factory=dict)
@@ -40,18 +40,17 @@ class Row:
     def request(self, client: Client, options: RowOptions) -> tuple[str, Body]:
         """The path and the body. Raises `EntryError`."""
         fields = self.entry.fields()
-        if "body" in fields and not {"messages", "prompt", "text"} & fields.keys():
-            path, body = _batch_request(fields)
+        is_openai_request = "body" in fields and fields.keys().isdisjoint(("messages", "prompt", "text"))
+        if is_openai_request:
+            path, given = _batch_request(fields)
         else:
-            path, body = f"/{client.endpoint.path}", self.entry.request()
-            body.pop("model", None)  # in a data set, this names what wrote the row
-            if options.system and body["messages"][0]["role"] not in ("system", "developer"):
-                body["messages"] = [{"role": "system", "content": options.system}, *body["messages"]]
-        defaults = dict(options.defaults)
-        if path == "/v1/responses" and "max_tokens" in defaults:
-            defaults["max_output_tokens"] = defaults.pop("max_tokens")
-        body = defaults | {name: value for name, value in body.items() if name not in _NOT_SENT}
-        return path, body | {"model": options.model or body.get("model") or client.model} | options.overrides
+            path, given = f"/{client.endpoint.path}", self._chat_body(options.system)
+        body = dict(options.defaults)
+        if path == "/v1/responses" and "max_tokens" in body:
+            body["max_output_tokens"] = body.pop("max_tokens")
+        body |= {name: value for name, value in given.items() if name not in _NOT_SENT}
+        body["model"] = options.model or body.get("model") or client.model
+        return path, body | options.overrides
 
     def answered(self, answer: Answer) -> Body:
         try:
@@ -66,6 +65,13 @@ class Row:
 
     def failed(self, code: str, message: str) -> Body:
         return self._result(error={"code": code, "message": message})
+
+    def _chat_body(self, system: str | None) -> Body:
+        body = self.entry.request()
+        body.pop("model", None)  # in a data set, this names what wrote the row
+        if system and body["messages"][0]["role"] not in ("system", "developer"):
+            body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
+        return body
 
     def _result(self, **outcome: Any) -> Body:
         fields = self.entry.fields() if isinstance(self.entry.value, dict) else {}

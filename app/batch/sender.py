@@ -1,4 +1,4 @@
-"""Keeps a worker's gate full of rows, and sees each one through refusals and restarts."""
+"""Keeps a worker's gate full of rows, and retries each through refusals and restarts."""
 
 import asyncio
 import json
@@ -20,7 +20,9 @@ _UNKNOWN_CAPACITY = 16
 
 class Sender:
     def __init__(self, client: Client, options: RowOptions, note: Callable[[str], None]) -> None:
-        self._client, self._options, self._note = client, options, note
+        self._client = client
+        self._options = options
+        self._note = note
         self._turn = asyncio.Lock()  # a refused row holds it, so that no later row takes its place
         self._row_ended = asyncio.Event()
 
@@ -28,7 +30,7 @@ class Sender:
         capacity = await self._capacity()
         places = asyncio.Semaphore(concurrency or capacity)
 
-        async def see_through(row: Row) -> None:
+        async def run_row(row: Row) -> None:
             keep(await self._result(row))
             self._row_ended.set()
             places.release()
@@ -38,7 +40,7 @@ class Sender:
                 for row in rows:
                     await places.acquire()
                     async with self._turn:
-                        group.create_task(see_through(row))
+                        group.create_task(run_row(row))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 

@@ -1,4 +1,4 @@
-"""Who may do what: bearer tokens, and the strangers that a live runner serves."""
+"""Who may do what: bearer tokens, and the anonymous clients (strangers) of a live runner."""
 
 import hashlib
 import hmac
@@ -45,7 +45,8 @@ async def authenticate(
     credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
     api_key: Annotated[str | None, Depends(_api_key)],
 ) -> Caller:
-    tokens = [token.strip() for token in (credentials and credentials.credentials, api_key) if token]
+    bearer = credentials.credentials if credentials else None
+    tokens = [token.strip() for token in (bearer, api_key) if token]
     caller = Caller(request.app.state.worker.settings, tokens, request.headers.get(SESSION_HEADER))
     if not caller.is_allowed:
         raise _unauthorized("the bearer token is missing or wrong; send Authorization: Bearer <AUTH_TOKEN>")

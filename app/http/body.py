@@ -54,9 +54,11 @@ class Body:
 
     async def as_json(self, model: type[Model], *, token_ids: bool = False) -> Model:
         """With `token_ids`, the body may hold long lists of numbers."""
-        return await self._parse(
-            model, lambda: parse_json(self._text(self.data), "the body", self.settings, token_ids=token_ids)
-        )
+
+        def decode() -> Any:
+            return parse_json(self._text(self.data), "the body", self.settings, token_ids=token_ids)
+
+        return await self._parse(model, decode)
 
     async def as_form(self, model: type[Model]) -> Model:
         return await self._parse(model, self._form_fields)
@@ -75,9 +77,13 @@ class Body:
 
         if len(self.data) <= _PARSED_INLINE:
             return parse()
+        return await self._on_parser_thread(parse)
+
+    async def _on_parser_thread(self, parse: Callable[[], Model]) -> Model:
         parsing = _PARSER_THREAD.submit(parse)
         rest = _PARSER_THREAD.submit(time.sleep, len(self.data) * _REST_SECONDS_A_BYTE)
-        parsed, left = asyncio.wrap_future(parsing), asyncio.create_task(hang_up(self.receive))
+        parsed = asyncio.wrap_future(parsing)
+        left = asyncio.create_task(hang_up(self.receive))
         try:
             await asyncio.wait((parsed, left), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -98,7 +104,8 @@ class Body:
     def _text(self, data: bytes) -> str:
         label = self._options.get(b"charset", b"").decode("latin-1") or "UTF-8"
         try:
-            if (charset := codecs.lookup(label).name) not in _CHARSETS:
+            charset = codecs.lookup(label).name
+            if charset not in _CHARSETS:
                 raise LookupError(label)
             return decode_text(data, charset)
         except UnicodeError:
@@ -136,9 +143,8 @@ class Body:
             add(file.field_name, file.file_object.read())
 
         in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(self.data)}
-        parser = FormParser(
-            MULTIPART, on_field, on_file, boundary=self._options.get(b"boundary") or None, config=in_memory
-        )
+        boundary = self._options.get(b"boundary") or None
+        parser = FormParser(MULTIPART, on_field, on_file, boundary=boundary, config=in_memory)
         for start in range(0, len(self.data), _PARSED_INLINE):  # a search for the boundary holds the GIL
             parser.write(self.data[start : start + _PARSED_INLINE])
         parser.finalize()
@@ -159,9 +165,8 @@ async def read_body(request: Request, settings: Settings, limit_name: str = "max
                 if len(data) > limit:
                     raise too_large
     except TimeoutError:
-        message = (
-            f"the body took over RECEIVE_TIMEOUT_SECONDS ({settings.receive_timeout_seconds:g}) to arrive"
-        )
+        seconds = settings.receive_timeout_seconds
+        message = f"the body took over RECEIVE_TIMEOUT_SECONDS ({seconds:g}) to arrive"
         raise ApiError(408, message, headers={"Connection": "close"}) from None
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "the client hung up") from None
@@ -191,7 +196,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
 
 
 def _unquote(value: bytes) -> bytes:
-    """As `urllib.parse` does it, but in C: its loop takes seconds and 200 times the memory of the form."""
+    """Decode %XX as \\xXX, in C. On a large form, `urllib.parse` takes seconds and 200 times its memory."""
     escaped, bare = _BARE_PERCENT.subn(b"%25", value, _MAX_BARE_PERCENTS + 1)
     if bare > _MAX_BARE_PERCENTS:
         raise ValueError(f"a field has over {_MAX_BARE_PERCENTS:,} bare % signs; write each as %25")

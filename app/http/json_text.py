@@ -27,15 +27,20 @@ def _check_shape(data: bytes, what: str, settings: Settings, token_ids: bool) ->
     """Each line is one pass in C, and none makes more objects than the limit allows."""
     limit = settings.max_json_values
     too_many = ApiError(400, f"{what} holds more values than MAX_JSON_VALUES ({limit:,}); send fewer")
-    unescaped = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    unescaped = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")  # every quote left bounds a string
     strings = unescaped.count(b'"') // 2
     if strings > 2 * limit:  # each value may have a key
         raise too_many
-    outline = b"".join(unescaped.split(b'"')[::2])
-    steps = outline.translate(_DEPTH_STEPS, _NOT_BRACKETS)
-    if max(accumulate(memoryview(steps[: 2 * limit]).cast("b")), default=0) > settings.max_json_depth:
+
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    depth_steps = outside_strings.translate(_DEPTH_STEPS, _NOT_BRACKETS)
+    depths = accumulate(memoryview(depth_steps[: 2 * limit]).cast("b"))
+    if max(depths, default=0) > settings.max_json_depth:
         raise ApiError(400, f"{what} is nested deeper than MAX_JSON_DEPTH ({settings.max_json_depth})")
-    containers = steps.count(1)
-    values = containers + outline.count(b",")
-    if (max(values // _IDS_IN_A_VALUE, containers + strings) if token_ids else values) > limit:
+
+    containers = depth_steps.count(1)
+    values = containers + outside_strings.count(b",")
+    if token_ids:
+        values = max(values // _IDS_IN_A_VALUE, containers + strings)
+    if values > limit:
         raise too_many

@@ -20,7 +20,9 @@ def request_body(
     json: type[BaseModel], form: type[BaseModel] | None = None, *, required: bool = True
 ) -> dict[str, Any]:
     """A route's `openapi_extra`."""
-    models = {"application/json": json} | (dict.fromkeys((MULTIPART, URL_ENCODED), form) if form else {})
+    models = {"application/json": json}
+    if form:
+        models |= {MULTIPART: form, URL_ENCODED: form}
     content = {
         kind: {"schema": model.model_json_schema(ref_template=_REFERENCE)} for kind, model in models.items()
     }
@@ -42,15 +44,22 @@ def describe_bodies(app: FastAPI) -> None:
             return app.openapi_schema
         document = inferred()
         schemas = document["components"]["schemas"]
-        for operation in (operation for path in document["paths"].values() for operation in path.values()):
-            operation["responses"].pop("422", None)
-            for media in operation.get("requestBody", {}).get("content", {}).values():
-                schema = media["schema"]
-                schemas |= schema.pop("$defs", {}) | {schema["title"]: schema}
-                media["schema"] = {"$ref": _REFERENCE.format(model=schema["title"])}
-                media["example"] = schema["examples"][0]
+        for operations in document["paths"].values():
+            for operation in operations.values():
+                operation["responses"].pop("422", None)
+                for media in operation.get("requestBody", {}).get("content", {}).values():
+                    _name_schema(media, schemas)
         for name in ("HTTPValidationError", "ValidationError"):
             schemas.pop(name, None)
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _name_schema(media: dict[str, Any], schemas: dict[str, Any]) -> None:
+    """Move one body's schema, and those that it uses, into `schemas`, and leave a reference."""
+    schema = media["schema"]
+    schemas.update(schema.pop("$defs", {}))
+    schemas[schema["title"]] = schema
+    media["schema"] = {"$ref": _REFERENCE.format(model=schema["title"])}
+    media["example"] = schema["examples"][0]

@@ -12,12 +12,16 @@ Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 _INLINE_ITEMS = 512  # chunks and log-probabilities; the event loop takes about a millisecond for them
-_WORK_SECONDS, _REST_SECONDS = 0.0005, 0.001
+_WORK_SECONDS = 0.0005
+_REST_SECONDS = 0.001
 _rested_at: ContextVar[float | None] = ContextVar("rested_at", default=None)  # None on the event loop
 
 
 def logprob_count(chunk: Chunk) -> int:
-    return len(chunk.logprobs) * (1 + len(chunk.logprobs[0].top)) if chunk.logprobs else 0
+    if not chunk.logprobs:
+        return 0
+    alternatives = len(chunk.logprobs[0].top)
+    return len(chunk.logprobs) * (1 + alternatives)
 
 
 def is_large(chunks: Sequence[Chunk]) -> bool:
@@ -38,7 +42,9 @@ async def apart(work: Callable[[], bytes]) -> bytes:
 
 def paced(make: Callable[[Item], Made], items: Sequence[Item]) -> Iterable[Made]:
     """`make` for each item. pydantic's `to_json` takes an iterator as a list, and keeps none of its items."""
-    return list(map(make, items)) if _rested_at.get() is None else _with_rests(map(make, items))
+    if _rested_at.get() is None:
+        return list(map(make, items))
+    return _with_rests(map(make, items))
 
 
 def _with_rests(items: Iterator[Made]) -> Iterator[Made]:

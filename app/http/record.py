@@ -31,23 +31,31 @@ class RequestRecord:
     def outcome(self) -> str:
         if self.refusal:
             return "refused"
-        if self.ending or self.status == HUNG_UP:
-            return self.ending or "cancelled"
+        if self.ending:
+            return self.ending
+        if self.status == HUNG_UP:
+            return "cancelled"
         if self.status in (401, 403):
             return "unauthorized"
-        return "ok" if self.status < 400 else "invalid" if self.status < 500 else "failed"
+        if self.status < 400:
+            return "ok"
+        return "invalid" if self.status < 500 else "failed"
 
     def fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"status": self.status, "outcome": self.outcome}
         if name := _FIELD_NAME.match(self.field_at_fault or ""):
             fields["field"] = name[0]
         if self.usage:
-            names = ("prompt_tokens", "cached_tokens", "completion_tokens")
-            fields |= {name: getattr(self.usage, name) for name in names}
+            fields["prompt_tokens"] = self.usage.prompt_tokens
+            fields["cached_tokens"] = self.usage.cached_tokens
+            fields["completion_tokens"] = self.usage.completion_tokens
         seconds = {
             "gate_ms": self.gate_seconds or None,
             "queue_ms": self.queue_seconds,
             "first_token_ms": self.first_token_seconds,
             "total_ms": time.monotonic() - self.arrived,
         }
-        return fields | {name: round(value * 1000, 1) for name, value in seconds.items() if value is not None}
+        for label, value in seconds.items():
+            if value is not None:
+                fields[label] = round(value * 1000, 1)
+        return fields

@@ -51,7 +51,8 @@ async def registered(settings: Settings, read_status: ReadStatus) -> AsyncIterat
 async def _keep_beating(
     orchestrator: Orchestrator, description: dict[str, Any], read_status: ReadStatus
 ) -> None:
-    interval, trouble = _FIRST_INTERVAL, None
+    interval = _FIRST_INTERVAL
+    trouble = None  # why the latest heartbeat failed
     while True:
         status = read_status()
         try:

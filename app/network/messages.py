@@ -45,10 +45,11 @@ def describe_runner(settings: Settings, gpus: list[Gpu]) -> dict[str, Any]:
 
 
 def availability(worker: Worker) -> dict[str, Any]:
-    """The rest. An orchestrator counts a request once, whatever places it takes, so the capacity moves."""
+    """The part that changes. The orchestrator counts a request of several places as one session."""
     # An orchestrator takes payment only for a ready runner's sessions, so a drain is ready with no room.
     is_draining_sessions = worker.phase == "draining" and worker.sessions > 0
     if not worker.ready and not is_draining_sessions:
         return {"status": worker.phase, "capacity": worker.gate.capacity}
     capacity = min(worker.sessions + worker.free, worker.gate.capacity)
-    return {"status": "ready" if capacity else "busy", "capacity": capacity}  # it would read 0 as 1
+    status = "ready" if capacity else "busy"  # the orchestrator reads a capacity of 0 as 1
+    return {"status": status, "capacity": capacity}

@@ -42,7 +42,8 @@ class Orchestrator:
                 # A restarted orchestrator answers 401, and one that let this runner expire, 404.
                 # The id is given up last, because it is part of the URL that clients call.
                 if self._heartbeat_secret:
-                    self._heartbeat_secret, self._session_ids = None, []
+                    self._heartbeat_secret = None
+                    self._session_ids = []
                 elif self._runner_id:
                     self._runner_id = ""
                 else:
@@ -62,7 +63,8 @@ class Orchestrator:
             reply = HeartbeatReply.model_validate_json(text)
         except ValidationError:  # its message quotes the reply, which may hold the heartbeat secret
             raise OrchestratorError("its answer is not a heartbeat reply; check ORCHESTRATOR_URL") from None
-        self._runner_id, self._session_ids = reply.runner_id, reply.session_ids or []
+        self._runner_id = reply.runner_id
+        self._session_ids = reply.session_ids or []
         if reply.heartbeat_secret:
             self._heartbeat_secret = reply.heartbeat_secret.get_secret_value()
             logger.info("Registered with the orchestrator as %r", reply.runner_id)
@@ -89,7 +91,8 @@ class Orchestrator:
             raise OrchestratorError(self._redact(str(error))) from None
         if 200 <= response.status < 300:
             return text
-        answer = f"it answered {response.status} {self._redact(text).strip()[:_QUOTED_CHARACTERS]!r}"
+        excerpt = self._redact(text).strip()[:_QUOTED_CHARACTERS]
+        answer = f"it answered {response.status} {excerpt!r}"
         if response.status in (401, 404):
             raise _NotRecognisedError(
                 f"{answer}; it needs -useLiveRunners, and ORCHESTRATOR_SECRET as -orchSecret"

@@ -33,7 +33,8 @@ class RequestMiddleware:
             return
         scope["path"] = scope["path"].rstrip("/") or "/"  # orchestrators follow no redirects
         headers = Headers(scope=scope)
-        given_id, is_session = headers.get("x-request-id", ""), SESSION_HEADER in headers
+        is_session = SESSION_HEADER in headers
+        given_id = headers.get("x-request-id", "")
         record = RequestRecord(given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex)
         scope.setdefault("state", {})["record"] = record
 
@@ -58,13 +59,14 @@ class RequestMiddleware:
 
     def _report(self, scope: Scope, record: RequestRecord) -> None:
         route = getattr(scope.get("route"), "path", "other")  # never the raw path: labels must be few
-        level = logging.DEBUG if route in _POLLED else logging.INFO
+        metrics = self._worker.metrics
         if route not in _POLLED:
-            self._worker.metrics.requests.labels(route, record.outcome).inc()
+            metrics.requests.labels(route, record.outcome).inc()
         if record.refusal:
-            self._worker.metrics.refusals.labels(record.refusal).inc()
+            metrics.refusals.labels(record.refusal).inc()
         if record.gate_seconds:
-            self._worker.metrics.gate_seconds.observe(record.gate_seconds)
+            metrics.gate_seconds.observe(record.gate_seconds)
+        level = logging.DEBUG if route in _POLLED else logging.INFO
         if logger.isEnabledFor(level):
             fields = {"request_id": record.id, "method": scope["method"], "path": quote(scope["path"][:200])}
             logger.log(level, "request", extra={"fields": fields | record.fields()})

@@ -11,7 +11,7 @@ from app.serving.worker import Worker
 
 
 class Shutdown:
-    """Made on the event loop once uvicorn has set its handlers. uvicorn restores the earlier ones."""
+    """Wraps uvicorn's signal handlers, so make it on the event loop once uvicorn has set them."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -20,7 +20,8 @@ class Shutdown:
         self._drain: asyncio.Task[None] | None = None
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                if callable(handler := signal.getsignal(number)):
+                handler = signal.getsignal(number)
+                if callable(handler):
                     self._stop_server[number] = handler
                     signal.signal(number, self._on_signal)
 

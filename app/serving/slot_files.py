@@ -28,7 +28,8 @@ class SlotFolder:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> SlotFolder | None:
-        if (path := settings.slot_save_path) is None:
+        path = settings.slot_save_path
+        if path is None:
             return None
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)  # saved slots hold prompts
@@ -42,12 +43,10 @@ class SlotFolder:
         return cls(path.resolve(), settings.slot_save_max_bytes)
 
     def save(self, slot: runner.Slot, name: str) -> tuple[int, int]:
+        """Returns the tokens and the bytes saved."""
         with self._explained("save", name):
             target = self._file(name)
-            with os.scandir(self.path) as entries:
-                used = sum(
-                    entry.stat(follow_symlinks=False).st_size for entry in entries if entry.name != name
-                )
+            used = sum(file.lstat().st_size for file in self.path.iterdir() if file != target)
             room = max(self.max_bytes - used, 0)
             try:
                 return slot.save(target, max_bytes=room)
@@ -57,7 +56,8 @@ class SlotFolder:
 
     def restore(self, slot: runner.Slot, name: str) -> tuple[int, int]:
         with self._explained("restore", name):
-            if not (source := self._file(name)).exists():
+            source = self._file(name)
+            if not source.exists():
                 raise ApiError(400, f"filename: there is no saved slot named {name!r}", field="filename")
             return slot.restore(source)
 
@@ -81,7 +81,6 @@ class SlotFolder:
         except OSError as error:
             logger.error("Could not %s a slot: %s", action, error)
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise ApiError(
-                    507, f"cannot save {name!r}: the disk is full; any earlier file is whole"
-                ) from None
+                message = f"cannot save {name!r}: the disk is full; any earlier file is whole"
+                raise ApiError(507, message) from None
             raise ApiError(500, f"cannot {action} {name!r}: {error.strerror or 'disk error'}") from None

@@ -159,7 +159,8 @@ class Worker:
         loop = asyncio.get_running_loop()
 
         def finish(llm: runner.LLMPipeline | None) -> None:
-            self.llm, self.load_failed = llm, llm is None
+            self.llm = llm
+            self.load_failed = llm is None
             self._loading_over.set()
             if llm is not None:
                 self.slots = [llm.slot() for _ in self.gate.places]
@@ -179,15 +180,14 @@ class Worker:
 
     async def drain(self) -> None:
         """Admit nothing more, give streams DRAIN_SECONDS, then end the rest with a final chunk."""
+        seconds = self.settings.drain_seconds
         self.draining.set()
         for queue in self._queues:
             queue.close()
         self._loading_over.set()
         if self.gate.in_flight:
-            logger.info(
-                "Draining %d in flight for up to %g s", self.gate.in_flight, self.settings.drain_seconds
-            )
-        await self._until_idle(self.settings.drain_seconds)
+            logger.info("Draining %d in flight for up to %g s", self.gate.in_flight, seconds)
+        await self._until_idle(seconds)
         self.end_streams()
         await self._until_idle(_LAST_CHUNK_SECONDS)
 
@@ -226,7 +226,7 @@ def _load_model(settings: Settings) -> runner.LLMPipeline | None:
     logger.info("Loading %s", settings.model_id)
     try:
         llm = runner.LLMPipeline(settings.model_id, **settings.load_options())
-        # The first constraint builds tables for a second or so with the GIL held. Now, no stream is waiting.
+        # The first grammar holds the GIL for a second to build its tables, so compile one before any stream.
         with contextlib.suppress(runner.RunnerError):
             llm.prepare([0], runner.SamplingParams(regex="a"))
         return llm

@@ -46,7 +46,8 @@ async def one_round(url: str, visits: list[Visit], rng: random.Random, count: fl
         nonlocal count
         while count > 0 and time.monotonic() < deadline:
             count -= 1
-            visits.append(visit := Visit(f"soak-{len(visits)}", next_ask(rng)))
+            visit = Visit(f"soak-{len(visits)}", next_ask(rng))
+            visits.append(visit)
             if rng.random() < HANG_UP_SHARE:
                 await hang_up(url, visit, rng)
                 continue
@@ -73,7 +74,8 @@ def soak(
     server: Server, visits: list[Visit], rng: random.Random, count: float, seconds: float
 ) -> list[Holdings]:
     """What the worker holds after each round. Ctrl-C or a failed worker ends it early."""
-    start, history = time.monotonic(), list[Holdings]()
+    start = time.monotonic()
+    history: list[Holdings] = []
     with suppress(KeyboardInterrupt):
         asyncio.run(fill_thread_pools(server.url, visits, rng))
         while len(history) < ROUNDS and read_metrics(server)["ready"]:

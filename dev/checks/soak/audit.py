@@ -41,7 +41,8 @@ def read_metrics(server: Server) -> Counter[str]:
     totals: Counter[str] = Counter()
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
-            totals[name := sample.name.removeprefix("llm_runner_")] += round(sample.value)
+            name = sample.name.removeprefix("llm_runner_")
+            totals[name] += round(sample.value)
             if name == "requests_total":
                 totals[sample.labels["outcome"]] += round(sample.value)
     return totals
@@ -49,7 +50,9 @@ def read_metrics(server: Server) -> Counter[str]:
 
 def settled_holdings(server: Server) -> Holdings:
     """What the worker holds once it is idle and has stopped changing, or after a while if it never is."""
-    process, deadline, previous = psutil.Process(server.pid), time.monotonic() + _SECONDS_TO_SETTLE, None
+    process = psutil.Process(server.pid)
+    deadline = time.monotonic() + _SECONDS_TO_SETTLE
+    previous = None
     while True:
         metrics = read_metrics(server)
         time.sleep(0.3)  # for the worker to close that connection too
@@ -62,7 +65,8 @@ def settled_holdings(server: Server) -> Holdings:
             process.num_fds(),
             process.memory_info().rss / 1e6,
         )
-        if (now == previous and not now.places and not now.blocks) or time.monotonic() > deadline:
+        is_settled = now == previous and not now.places and not now.blocks
+        if is_settled or time.monotonic() > deadline:
             return now
         previous = now
 
@@ -93,12 +97,11 @@ def check_accounts(server: Server, visits: Sequence[Visit]) -> list[Check]:
     # A client that leaves early may never be noticed.
     miscounted = [v for v in visits if times_logged[v.id] > 1 or (v.status and not times_logged[v.id])]
     mismatched = [v for v in visits if v.status and v.id in by_id and not _agrees(v, by_id[v.id])]
+    wrong = [f"{v.fault} ← {v.ask.path} {v.ask.data[-200:]!r}" for v in visits if v.fault]
     admitted = sum("completion_tokens" in entry for entry in entries)
     logged_tokens = sum(entry.get("completion_tokens", 0) for entry in entries)
     return [
-        _none(
-            "Wrong replies", [f"{v.fault} ← {v.ask.path} {v.ask.data[-200:]!r}" for v in visits if v.fault]
-        ),
+        _none("Wrong replies", wrong),
         _none("Requests not logged exactly once", [f"{times_logged[v.id]} × {v}" for v in miscounted]),
         _none("Replies that differ from their log line", [f"{by_id[v.id]} ← {v}" for v in mismatched]),
         _none("Failures in the log", [*complaints, *(str(e) for e in entries if e["outcome"] == "failed")]),

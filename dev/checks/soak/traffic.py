@@ -161,9 +161,8 @@ def _other_route(rng: random.Random) -> Ask:
 def _generation(
     rng: random.Random, path: str, fields: Body, prompts: int = 1, prompt_tokens: int | None = None
 ) -> Ask:
-    [length] = rng.choices(
-        [1, 4, 8, 16, 48, 256], weights=(20, 25, 30, 15, 8, 2)
-    )  # Long ones fill the cache.
+    lengths = (1, 4, 8, 16, 48, 256)  # Long ones fill the cache.
+    [length] = rng.choices(lengths, weights=(20, 25, 30, 15, 8, 2))
     body = {"max_tokens": length, "stream": rng.random() < 0.6, **fields}
     if body["stream"] and path != LLM:
         body.setdefault("stream_options", {"include_usage": True})

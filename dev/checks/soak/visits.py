@@ -47,7 +47,8 @@ async def see_through(session: aiohttp.ClientSession, url: str, visit: Visit) ->
 
 
 def _check_generation(visit: Visit, body: bytes, *, streamed: bool) -> str:
-    ask, texts = visit.ask, EventReader().feed(body) if streamed else [body.decode()]
+    ask = visit.ask
+    texts = EventReader().feed(body) if streamed else [body.decode()]
     if streamed and texts.pop() != "[DONE]":
         return "the stream did not end with [DONE]"
     events: list[Any] = [json.loads(text) for text in texts]
@@ -73,7 +74,9 @@ def _check_generation(visit: Visit, body: bytes, *, streamed: bool) -> str:
 
 async def hang_up(url: str, visit: Visit, rng: random.Random) -> None:
     """Leave at a random stage, with an orderly close or a reset."""
-    ask, address, stage = visit.ask, urlsplit(url), rng.choice(HANG_UP_STAGES)
+    ask = visit.ask
+    address = urlsplit(url)
+    stage = rng.choice(HANG_UP_STAGES)
     headers = {"Host": address.netloc, "Content-Length": len(ask.data), **_headers(visit)}
     lines = [f"{ask.method} {ask.path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
     head = "\r\n".join([*lines, "", ""]).encode()
@@ -90,9 +93,8 @@ async def hang_up(url: str, visit: Visit, rng: random.Random) -> None:
         elif stage == "not reading":
             await asyncio.sleep(0.1)
     if rng.random() < 0.5 and not writer.is_closing():
-        writer.get_extra_info("socket").setsockopt(
-            socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-        )
+        reset_on_close = struct.pack("ii", 1, 0)
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
     writer.close()
 
 
