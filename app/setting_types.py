@@ -87,6 +87,15 @@ def _names(value: Any) -> Any:
     return json.loads(value) if is_list else [value]
 
 
+def _json_object(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if not isinstance(value, dict):
+        raise ValueError("""should be a JSON object, in single quotes in a shell: '{"name": 1}'""")
+    return value
+
+
 def _origins(value: Any) -> Any:
     """Each as a browser writes it, from commas or a JSON list, whose quotes a shell may have eaten."""
     if not isinstance(value, str):
@@ -123,5 +132,6 @@ File = Folder
 Url = Annotated[str, AfterValidator(_url)]
 RootPath = Annotated[str, AfterValidator(_root_path)]
 Tokens = Annotated[int, Field(gt=0), BeforeValidator(_tokens)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]

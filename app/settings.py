@@ -43,6 +43,10 @@ class ModelSettings(BaseSettings):
     generation_config: Annotated[Literal["auto", "off"], types.AnyCase] = _setting(
         "off", "auto: take sampling defaults from the model's generation_config.json."
     )
+    hf_overrides: types.JsonObject | None = _setting(None, "Changes to the model's config.json, as JSON.")
+    rope_scaling: types.JsonObject | None = _setting(
+        None, "Its rope_scaling, as JSON: how YaRN is turned on."
+    )
 
 
 class EngineSettings(BaseSettings):
@@ -180,6 +184,8 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
         options = {name: getattr(self, name) for name in names}
         if self.use_8bit:
             options["quantization"] = "int8"
+        if self.rope_scaling:
+            options["hf_overrides"] = (self.hf_overrides or {}) | {"rope_scaling": self.rope_scaling}
         return options
 
 

@@ -6,6 +6,7 @@ x-worker: &worker
   image: llm-runner
   restart: unless-stopped
   stop_grace_period: 70s # longer than DRAIN_SECONDS
+  shm_size: 1g # for NCCL, if a worker is given several GPUs
   environment:
     MODEL_ID: ${MODEL_ID:?set MODEL_ID to the model to serve}
     DRAIN_SECONDS: "60"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4", "nf4"]
@@ -59,6 +59,8 @@ class LoadOptions:
     step_timeout_seconds: float = 120.0
     max_grammar_bytes: int = 256 * 1024
     max_grammar_seconds: float = 5.0
+
+    hf_overrides: Mapping[str, Any] | None = None  # changes to config.json, such as its `rope_scaling`
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():

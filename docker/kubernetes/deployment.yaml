@@ -58,8 +58,11 @@ spec:
             - { name: models, mountPath: /models }
             - { name: scratch, mountPath: /cache, subPath: cache }
             - { name: scratch, mountPath: /tmp, subPath: tmp }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: models
           persistentVolumeClaim: { claimName: llm-runner-models }
         - name: scratch
           emptyDir: {}
+        - name: shm # for NCCL, if a pod is given several GPUs
+          emptyDir: { medium: Memory, sizeLimit: 1Gi }

@@ -11,6 +11,7 @@ from runner.checkpoint.adapters import Adapter, open_adapter
 from runner.checkpoint.formats.coded import Source
 from runner.checkpoint.formats.schemes import Scheme, find_scheme
 from runner.checkpoint.hub.download import resolve_model
+from runner.checkpoint.overrides import override_config
 from runner.checkpoint.pretrained import build_skeleton, make_config, read_config, read_tokenizer, reading
 from runner.checkpoint.storage.files import (
     adapter_base,
@@ -61,17 +62,24 @@ def open_checkpoint(
                 f"the adapter's base model, {named[0]}, is an adapter too; merge that one first"
             )
     trust = options.trust_remote_code
-    checkpoint = _open_folder(base, adapter, trust) if base.is_dir() else _open_gguf(base, adapter)
+    overrides = options.hf_overrides or {}
+    if base.is_dir():
+        checkpoint = _open_folder(base, adapter, trust, overrides)
+    else:
+        checkpoint = _open_gguf(base, adapter, overrides)
     if base != path and has_vocabulary(path):  # Training may have added tokens, or a template.
         checkpoint = replace(checkpoint, tokenizer=read_tokenizer(path, checkpoint.skeleton.config, trust))
     return replace(checkpoint, adapter=adapter, files=checkpoint.files + adapter_held)
 
 
-def _open_folder(folder: Path, adapter: Adapter | None, trust: bool) -> Checkpoint:
+def _open_folder(
+    folder: Path, adapter: Adapter | None, trust: bool, overrides: Mapping[str, Any]
+) -> Checkpoint:
     paths = weight_files(folder)
     held = tuple(map(_hold, (folder / "config.json", *paths)))
     whole = read_config(folder, trust)
-    stated = read_json(folder / "config.json")
+    override_config(whole, overrides)
+    stated = {**read_json(folder / "config.json"), **overrides}
     # A pickle that has not been downloaded is empty.
     stored = open_tensors(paths) if any(it.suffix != ".bin" or it.stat().st_size for it in paths) else None
     scheme = find_scheme(stated, stored or ())
@@ -92,14 +100,16 @@ def _open_folder(folder: Path, adapter: Adapter | None, trust: bool) -> Checkpoi
     )
 
 
-def _open_gguf(path: Path, adapter: Adapter | None) -> Checkpoint:
+def _open_gguf(path: Path, adapter: Adapter | None, overrides: Mapping[str, Any]) -> Checkpoint:
     with reading("model", path):
         from runner.checkpoint.formats.gguf.file import GgufModel  # imports the `gguf` package
 
     held = tuple(map(_hold, weight_files(path)))
     model = GgufModel([file.path for file in held])
     scheme = Scheme("gguf") if model.is_quantised else Scheme()
-    skeleton = _skeleton(make_config(model.settings, path), adapter, False, scheme)
+    config = make_config(model.settings, path)
+    override_config(config, overrides)
+    skeleton = _skeleton(config, adapter, False, scheme)
     with reading("tokenizer", path):
         tokenizer = model.tokenizer()
     with reading("weights", path):

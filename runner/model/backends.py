@@ -116,6 +116,12 @@ def choose_backend(
     model: Any, probe: Probe, options: LoadOptions, threads: int, context: int, obstacle: str | None = None
 ) -> PagedBackend | PaddedBackend:
     """Leaves the model set for the backend that is returned. `obstacle` rules out paging."""
+    if options.native_kernels == "auto" and any(
+        weight.device.type == "cuda" for weight in model.parameters()
+    ):
+        logger.info(
+            "Checking and tuning the GPU kernels; a first start compiles them, which can take minutes"
+        )
     if obstacle is None:
         try:
             with ExitStack() as undo:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from runner.checkpoint.storage.held import HeldFile
 from runner.model.interface import ServedModel
@@ -10,11 +12,14 @@ from runner.model.interface import ServedModel
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
 
-def fingerprint(model: ServedModel) -> dict[str, str]:
+def fingerprint(model: ServedModel, hf_overrides: Mapping[str, Any] | None) -> dict[str, str]:
     """The parts are kept apart, so that a refusal can say which of them differs."""
     files = sorted(model.weight_files, key=lambda file: file.path.name)
+    digests = [_file_digest(file) for file in files]
+    if hf_overrides:  # They count as config.json does.
+        digests.append(_digest(dict(hf_overrides)))
     return {
-        "weights": _digest([_file_digest(file) for file in files]),
+        "weights": _digest(digests),
         "tokenizer": _digest(model.tokenizer.get_vocab()),
         "precision": model.info.dtype,
         "quantization": model.info.quantization,

@@ -78,10 +78,11 @@ class Runtime:
         except BaseException:
             self.close()
             raise
+        self._hf_overrides = options.hf_overrides
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        return fingerprint(self.model)
+        return fingerprint(self.model, self._hf_overrides)
 
     def job(
         self,

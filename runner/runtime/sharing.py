@@ -80,7 +80,9 @@ if hasattr(os, "register_at_fork"):
 def _key(model: str | Path, options: LoadOptions) -> tuple[object, ...]:
     def comparable(value: object) -> object:
         if isinstance(value, Mapping):
-            return frozenset(value.items())
+            return frozenset((name, comparable(inner)) for name, inner in value.items())
+        if isinstance(value, list):
+            return tuple(map(comparable, value))
         return str(value) if isinstance(value, Path) else value
 
     name = str(Path(model).resolve()) if os.path.isdir(model) else str(model)  # noqa: PTH112 (never raises)

@@ -64,6 +64,13 @@ def test_their_spelling_sets_our_settings(serve, line, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+def test_rope_scaling_joins_the_other_overrides(serve):
+    settings, _ = serve("""--hf-overrides '{"sliding_window": 8}' --rope-scaling '{"factor": 4}'""")
+    assert settings.load_options()["hf_overrides"] == {"sliding_window": 8, "rope_scaling": {"factor": 4}}
+    assert "should be a JSON object" in serve("--rope-scaling {factor:4}")
+    assert "give --hf-overrides one JSON object" in serve("--hf-overrides.sliding_window 8")
+
+
 def test_their_key_guards_the_worker_however_it_is_given(serve):
     def token(line=""):
         return serve(line)[0].auth_token.get_secret_value()

@@ -54,3 +54,10 @@ def test_compose_gives_haproxy_every_worker_and_every_variable_that_it_reads():
     assert set(given) == set(re.findall(r'"\$\{?(\w+)', (ROOT / "docker/haproxy.cfg").read_text()))
     addresses = {value for name, value in given.items() if name.startswith("WORKER_")}
     assert addresses == {f"{name}:8000" for name in services}
+
+
+def test_workers_get_the_shared_memory_that_nccl_needs():
+    mounts = {mount["mountPath"]: mount["name"] for mount in POD["spec"]["containers"][0]["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in POD["spec"]["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"] == {"medium": "Memory", "sizeLimit": "1Gi"}
+    assert COMPOSE["x-worker"]["shm_size"] == "1g"

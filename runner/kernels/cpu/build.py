@@ -74,6 +74,7 @@ def _load_from(path: Path, target: Sequence[str]) -> Library:
         return Library(path)
     except OSError:  # Not built yet, or damaged.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    logger.info("Compiling the CPU kernels, which can take a minute; they are kept in %s", path.parent)
     # Workers that start together each build in private; the rename is atomic.
     with tempfile.TemporaryDirectory(dir=path.parent) as private:
         compile_library(draft := Path(private) / path.name, target)

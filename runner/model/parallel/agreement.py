@@ -46,6 +46,7 @@ class Agreement(Peers):
                 "kind of device": bool(gpus),
                 "DTYPE or QUANTIZATION": str(load_plan.precision),
                 "MAX_MODEL_LEN": load_plan.context,
+                "HF_OVERRIDES": options.hf_overrides,
                 "BLOCK_SIZE": options.block_size,
                 "MAX_NUM_SEQS": options.max_num_seqs,
                 "MAX_NUM_BATCHED_TOKENS": options.max_num_batched_tokens,

@@ -114,7 +114,13 @@ def _holdings(served: ServedModel) -> tuple[str, int, int]:
 
 
 def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, RunnerError) else f"{type(error).__name__}: {summary(error)}"
+    if isinstance(error, RunnerError):
+        return str(error)
+    nccl_cause = str(error).partition("Last error:")[2].strip()  # NCCL gives it on its last lines
+    if "/dev/shm" in nccl_cause or "shared memory" in nccl_cause:
+        return "NCCL has too little shared memory in /dev/shm; start the container with --shm-size 1g"
+    reason = f"{type(error).__name__}: {summary(error)}"
+    return f"{reason} ({nccl_cause.splitlines()[0]:.200})" if nccl_cause else reason
 
 
 def _free_memory() -> None:

@@ -29,6 +29,13 @@ def compilations(built, tmp_path, monkeypatch):
     return lambda: len(runs.read_text())
 
 
+def test_only_the_start_that_compiles_says_so(compilations, caplog):
+    caplog.set_level("INFO", "runner")
+    for _ in range(2):
+        build.load_library(QUICK)
+    assert caplog.text.count("Compiling the CPU kernels") == compilations() == 1
+
+
 def test_a_build_is_made_once_for_each_target_cpu_and_source(compilations, tmp_path, monkeypatch):
     assert build.load_library(QUICK).lanes == build.load_library(QUICK).lanes == 4
     assert compilations() == 1

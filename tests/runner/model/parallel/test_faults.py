@@ -59,6 +59,24 @@ def test_what_cannot_be_split_is_served_whole(tmp_path, caplog, family, options,
     assert reason in warning(caplog)
 
 
+@pytest.mark.parametrize(
+    ("cause", "told"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-a1B2c3 (size 9637888)", "--shm-size"),
+        ("Cuda failure 'out of memory'", "Cuda failure 'out of memory'"),
+    ],
+)
+def test_nccls_cause_is_not_cut_from_the_log(tiny_model, caplog, monkeypatch, cause, told):
+    def fail(*_):
+        raise RuntimeError(
+            f"NCCL error in: NCCLUtils.cpp:94, NCCL version 2.27\nncclSystemError\nLast error:\n{cause}"
+        )
+
+    monkeypatch.setattr("runner.model.parallel.ranks.child_ranks", fail)
+    LLMPipeline(tiny_model, tensor_parallel_size=2, threads=1).close()
+    assert told in warning(caplog)
+
+
 def test_a_rank_that_cannot_be_started_leaves_the_model_whole(tiny_model, expected, caplog, monkeypatch):
     monkeypatch.setattr("sys.executable", shutil.which("false"))
     with LLMPipeline(tiny_model, tensor_parallel_size=2, threads=1) as llm:

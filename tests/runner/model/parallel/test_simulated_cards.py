@@ -43,7 +43,9 @@ def test_check_says_what_serve_does_with_too_few_cards(cards, tiny_model):
 
 
 def test_with_too_few_cards_the_model_is_served_whole(cards, tiny_model, caplog):
+    caplog.set_level("INFO", "runner")
     cards(Card())
     with LLMPipeline(tiny_model, **SMALL, tensor_parallel_size=2) as llm:
         assert list(llm.info.device_map) == ["cuda:0"]
     assert "2 ranks need a GPU each, and 1 can be used" in caplog.text
+    assert "a first start compiles them" in caplog.text
