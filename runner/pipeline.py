@@ -100,9 +100,11 @@ class LLMPipeline:
     def submit_all(self, requests: Iterable[Request], *, max_unread: int | None = None) -> list[Stream]:
         """`submit` for requests that belong together: the promise admits all of them or none."""
         runtime = self._lease.runtime
-        jobs = [runtime.job(each, each._recipe.seeded(), max_unread=max_unread) for each in requests]
-        self._lease.submit(*jobs)
-        return [Stream(job, partial(self._lease.cancel, job)) for job in jobs]
+        deliveries = [
+            runtime.delivery(request, request._recipe.seeded(), max_unread=max_unread) for request in requests
+        ]
+        self._lease.submit(*deliveries)
+        return [Stream(delivery, partial(self._lease.forget, delivery)) for delivery in deliveries]
 
     def context(self, *, cache_salt: str | None = None) -> Context:
         """A new, empty context on this model."""
@@ -137,18 +139,18 @@ class LLMPipeline:
     @property
     def failure(self) -> str | None:
         """Why nothing more will be served, or None while the engine is well."""
-        return CLOSED if self._lease.closed else self._lease.shared.loop.failure
+        return CLOSED if self._lease.closed else self._lease.shared.engine.loop.failure
 
     def stats(self) -> EngineStats:
-        return self._lease.shared.stats()
+        return self._lease.shared.engine.stats()
 
     def has_room(self) -> bool:
         """False if the promise of `min_tokens_per_second` would refuse even a short request now."""
-        return self._lease.shared.has_room()
+        return self._lease.shared.engine.has_room()
 
     def retry_after(self) -> float:
         """An estimate of the seconds until the active work leaves room for more."""
-        return self._lease.shared.retry_after()
+        return self._lease.shared.engine.retry_after()
 
     def close(self) -> None:
         """End this pipeline's open streams with `EngineError`. The last pipeline on a model frees it."""

@@ -3,13 +3,12 @@
 import asyncio
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from runner.batching.job import Job
+from runner.delivery.delivery import Delivery
 from runner.errors import GenerationError
 from runner.replies import Chunk, Usage
 
@@ -21,29 +20,31 @@ class Stream:
     """
 
     def __init__(
-        self, job: Job, on_close: Callable[[], None], on_chunk: Callable[[Chunk], None] | None = None
+        self,
+        delivery: Delivery,
+        on_close: Callable[[], None],
+        on_chunk: Callable[[Chunk], None] | None = None,
     ) -> None:
-        self._job = job
+        self._delivery = delivery
         self._on_chunk = on_chunk
-        self._unfinished = len(job.choices)
+        self._open_choices = len(delivery.choices)
         self._lock = threading.Lock()
-        self._close = weakref.finalize(self, _close, job, on_close)
-        self._arrived: deque[Chunk] = deque()
+        self._finalizer = weakref.finalize(self, _close, delivery, on_close)
 
     @property
     def usage(self) -> Usage:
         """The tokens written so far, which may be ahead of the chunks read."""
-        return self._job.delivery.usage
+        return self._delivery.usage
 
     @property
     def queue_seconds(self) -> float | None:
         """How long the request waited for its first step; None while it still does."""
-        return self._job.queue_seconds
+        return self._delivery.queue_seconds
 
     def close(self) -> None:
         """Cancel the request. Safe from any thread; a reader that is waiting sees the stream end."""
         with self._lock:
-            self._close()
+            self._finalizer()
 
     def __enter__(self) -> Self:
         return self
@@ -55,71 +56,82 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        if not self._arrived:
-            self._job.delivery.start()
-            self._receive()
-        if chunks := self._hand_over(1):
-            return chunks[0]
-        raise StopIteration
+        self._delivery.start()
+        chunk = self._read()
+        if chunk is None:
+            raise StopIteration
+        return chunk
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        if not self._arrived:
-            await self._until_news()
-            self._receive()
-        if chunks := self._hand_over(1):
-            return chunks[0]
-        raise StopAsyncIteration
+        self._delivery.start()
+        await self._until_readable()
+        chunk = self._read()
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
 
     def read_arrived(self) -> list[Chunk]:
-        """The chunks that came together with the last one read. A server sends them in one write."""
-        return self._hand_over(len(self._arrived))
+        """The chunks that have come since the last one read. A server sends them in one write."""
+        return self._hand_over(self._delivery.streamer.take_unread())
 
-    async def _until_news(self) -> None:
-        """The request's own thread wakes the event loop, which so never blocks on the streamer."""
-        streamer, loop = self._job.streamer, asyncio.get_running_loop()
-        self._job.delivery.start()
-        while self._close.alive:
-            news = loop.create_future()
-            streamer.on_news = partial(_tell, loop, news)
-            if not streamer.text_queue.empty():
-                break
-            await news
-        streamer.on_news = None
+    @property
+    def _is_open(self) -> bool:
+        return self._finalizer.alive
 
-    def _receive(self) -> None:
+    async def _until_readable(self) -> None:
+        """The request's own thread wakes the event loop, so the loop never blocks on the streamer."""
+        streamer, loop = self._delivery.streamer, asyncio.get_running_loop()
+        while self._is_open and not streamer.unread:
+            woken = loop.create_future()
+            streamer.wake_reader = partial(_wake, loop, woken)
+            if not streamer.unread:  # A chunk that came just before the line above has woken nobody.
+                await woken
+        streamer.wake_reader = None
+
+    def _read(self) -> Chunk | None:
+        """Wait for the next chunk. None at the end, and once the stream is closed."""
+        if not self._is_open:
+            return None
         try:
-            self._arrived += next(self._job.streamer, ()) if self._close.alive else ()
+            chunk = next(self._delivery.streamer, None)
         except GenerationError:
             with self._lock:
-                if self._close.alive:
-                    self._close()
-                    raise
-        if not self._arrived:
+                if not self._is_open:
+                    return None
+                self._finalizer()
+            raise
+        if chunk is None:
             self.close()
+            return None
+        return chunk if self._hand_over([chunk]) else None
 
-    def _hand_over(self, count: int) -> list[Chunk]:
+    def _hand_over(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Count these as read, or return none of them if another thread has closed the stream."""
         with self._lock:
-            if not self._close.alive:
+            if not self._is_open:
                 return []
-            chunks = [self._arrived.popleft() for _ in range(count)]
-            self._job.delivery.read += count
             for chunk in chunks:
                 if self._on_chunk is not None:
                     self._on_chunk(chunk)
-                self._unfinished -= chunk.finish_reason is not None
-            if not self._unfinished:
-                self._close()
+                if chunk.finish_reason is not None:
+                    self._open_choices -= 1
+            if not self._open_choices:
+                self._finalizer()
             return chunks
 
 
-def _close(job: Job, on_close: Callable[[], None]) -> None:
-    job.delivery.close()
+def _close(delivery: Delivery, on_close: Callable[[], None]) -> None:
+    delivery.close()
     on_close()
 
 
-def _tell(loop: asyncio.AbstractEventLoop, news: asyncio.Future[None]) -> None:
-    with suppress(RuntimeError):  # the loop has closed, so nobody is listening
-        loop.call_soon_threadsafe(lambda: None if news.done() else news.set_result(None))
+def _wake(loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None]) -> None:
+    def resolve() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+        loop.call_soon_threadsafe(resolve)

@@ -66,12 +66,16 @@ def runtime_of(llm):
     return llm._lease.shared
 
 
+def engine_of(llm):
+    return runtime_of(llm).engine
+
+
 @contextmanager
 def engine_held(llm):
     """No step runs inside the block, so all that is submitted there starts together."""
     held, released = threading.Event(), threading.Event()
-    runtime_of(llm).loop.check()
-    runtime_of(llm).loop.post(lambda: (held.set(), released.wait()))
+    engine_of(llm).loop.check()
+    engine_of(llm).loop.post(lambda: (held.set(), released.wait()))
     held.wait()
     try:
         yield
@@ -81,4 +85,4 @@ def engine_held(llm):
 
 def settled_stats(llm):
     """The statistics once the engine has seen every cancellation so far."""
-    return runtime_of(llm).loop.call(llm.stats)
+    return engine_of(llm).loop.call(llm.stats)

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from runner import SamplingParams
+from runner.sampling.grammar_state import GrammarState
 from runner.sampling.rules import TokenRules
 from runner.sampling.sampler import sample
 from runner.sampling.state import SamplingState
@@ -30,12 +31,29 @@ EVERY_KIND = [
 ]
 
 
+class ConstrainedState(SamplingState):
+    """Follows its own grammar, as a request's thread would."""
+
+    def __init__(self, rules, **options):
+        super().__init__(rules, **options)
+        self.grammar = GrammarState(rules)
+
+    def advance(self, token, mu=None):
+        super().advance(token, mu)
+        if token != END:
+            self.grammar.advance(token)
+
+    def allowed(self):
+        self.set_grammar_mask(self.grammar.next_mask())
+        return super().allowed()
+
+
 def new_state(vocab, *, seed=0, index=0, prompt=(3, 4, 5), grammar=None, rules=None, **settings):
     params, ends = SamplingParams(**settings), frozenset([END])
     rules = TokenRules(
         params, prompt=prompt, end_tokens=ends, token_limit=vocab, grammar=grammar, **rules or {}
     )
-    return SamplingState(rules, seed=seed, index=index)
+    return (ConstrainedState if grammar else SamplingState)(rules, seed=seed, index=index)
 
 
 def random_logits(*shape, seed=0, spread=3.0):

@@ -1,1 +1,1 @@
-"""Joins the engine to the model: the requests in flight, and the step that advances them."""
+"""The engine's half of each request, and the step that advances them all. Start reading at `step.py`."""

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from runner.batching.faults import copied, forward_in_parts
+from runner.batching.faults import forward_in_parts, try_copy_blocks
+from runner.batching.running import RunningChoice
 from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import StepCost
 from runner.engine.draft_length import FIRST_RATE, Acceptance, DraftLength, best_length
@@ -39,9 +40,9 @@ class DraftModel:
     It draws with the stream's own settings and noise: where both models agree, so do their tokens.
     """
 
-    def __init__(self, model: ServedModel, state_of: Callable[[int], SamplingState]) -> None:
+    def __init__(self, model: ServedModel, choices: Mapping[int, RunningChoice]) -> None:
         self.is_running = False
-        self._executor, self._state_of = model.executor, state_of
+        self._executor, self._choices = model.executor, choices
         self._tables = BlockTables(model.layout)
         self._pacer = Pacer(StepCost(), model.executor.meter, model.info.max_num_batched_tokens)
         self._most_streams = model.info.max_num_seqs
@@ -60,7 +61,7 @@ class DraftModel:
         if not self.is_running or any(each.known < len(each.tokens) for each in streams):
             return {}
         self._idle_steps = 0
-        states = {each: self._state_of(each.key) for each in streams}
+        states = {each: self._choices[each.key].state for each in streams}
         drafts: Drafts = {}
         widths = self._catch_up(streams, budget, length.saving)
         self.is_running = bool(widths)
@@ -142,7 +143,7 @@ class DraftModel:
         self, widths: Mapping[Sequence, int], states: Mapping[Sequence, SamplingState]
     ) -> dict[Sequence, Draw]:
         """One pass, and a draw for each follower that it brings up to date. A failure only costs drafts."""
-        if not copied(self._executor, self._tables.take_copies()):
+        if not try_copy_blocks(self._executor, self._tables.take_copies()):
             self._start_afresh()
             return {}
         streams = {stream.key: stream for stream in widths}

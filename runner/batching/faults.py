@@ -19,14 +19,18 @@ _DEVICE_FAULTS = ("cuda error", "cublas_status", "device-side assert", "triton e
 
 
 class Part(NamedTuple):
-    """Some of a step's spans, with their logits or their error."""
+    """Some of a step's spans with their logits, or a single span with its error."""
 
     spans: Sequence[Span]
     outcome: Tensor | GenerationError
 
+    def is_whole(self, spans: Sequence[Span]) -> bool:
+        """Whether `spans` ran at the first attempt, so that the time taken is that of a usual step."""
+        return self.spans is spans and not isinstance(self.outcome, GenerationError)
 
-def copied(executor: Executor, copies: Sequence[tuple[int, int]]) -> bool:
-    """Copy cache blocks. False if that failed, as it can for want of memory."""
+
+def try_copy_blocks(executor: Executor, copies: Sequence[tuple[int, int]]) -> bool:
+    """False if copying failed, as it can for want of memory."""
     try:
         if copies:
             executor.copy_blocks(copies)
@@ -62,14 +66,14 @@ def forward_in_parts(executor: Executor, spans: Sequence[Span], drawn: Tensor | 
     return forward_in_parts(executor, spans[:half], drawn) + forward_in_parts(executor, spans[half:], drawn)
 
 
-def request_failure(error: Exception) -> GenerationError:
-    """What to tell the client whose sampling raised `error`, unless that is the end of the engine."""
+def request_failure(error: Exception, doing: str) -> GenerationError:
+    """`report`, on the engine's thread, where an error from a lost device must end the engine."""
     if _is_fatal(error):
         raise error
-    return reported(error)
+    return report(error, doing)
 
 
-def reported(error: Exception) -> GenerationError:
+def report(error: Exception, doing: str) -> GenerationError:
     """Log one request's error, and put it in words for its client."""
     if isinstance(error, GenerationError):
         logger.error("A request failed: %s", error)
@@ -77,7 +81,7 @@ def reported(error: Exception) -> GenerationError:
     # Only the kind and the place: a grammar's or decoder's own message may quote the user's text.
     kind = type(error).__name__
     logger.error("A request failed with %s\n%s", kind, "".join(format_tb(error.__traceback__)))
-    return GenerationError(f"choosing or decoding a token failed ({kind})")
+    return GenerationError(f"{doing} failed ({kind})")
 
 
 def _is_fatal(error: Exception) -> bool:

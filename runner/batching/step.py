@@ -1,200 +1,191 @@
-"""The engine's step: schedule, launch, collect, draw."""
+"""The engine's step: schedule, run the model, sample, record."""
 
 import time
 from collections import Counter
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from runner.batching.choice import RunningChoice
-from runner.batching.drawing import Launched, Turn
-from runner.batching.evaluation import Evaluation
-from runner.batching.faults import Part, copied, forward_in_parts, request_failure
-from runner.batching.masks import Masks
-from runner.batching.tasks import Tasks
+from runner.batching.faults import Part, forward_in_parts, request_failure, try_copy_blocks
+from runner.batching.launched import LaunchedStep, NextLogits
+from runner.batching.masks import receive_masks
+from runner.batching.messages import Token
+from runner.batching.outbox import Outbox
+from runner.batching.prompts import Prompts
+from runner.batching.requests import Requests
+from runner.batching.running import RunningChoice
+from runner.batching.timer import StepTimer
 from runner.engine.cost import StepCost
-from runner.engine.plan import Span
+from runner.engine.plan import Plan, Span
 from runner.engine.scheduler import Scheduler
 from runner.errors import EngineError, GenerationError
-from runner.kernels.transfer import Mark
 from runner.model.interface import Executor
 from runner.sampling.sampler import Outcome
 
-_LEAST_PATIENCE = 0.002  # seconds to wait for masks or contexts; otherwise half of the last step
-
 
 class Batcher:
-    """Runs on the engine's thread. On a device, one step is always queued behind the one that is running."""
+    """Runs on the engine's thread. On a GPU, one step is always queued behind the one that is running."""
 
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, tasks: Tasks, masks: Masks, cost: StepCost
+        self, executor: Executor, scheduler: Scheduler, requests: Requests, outbox: Outbox, cost: StepCost
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.batch_size = 0
         self._executor = executor
         self._scheduler = scheduler
-        self._tasks = tasks
-        self._masks = masks
-        self._cost = cost
-        self._in_flight = Launched()
-        self._late: dict[RunningChoice, Turn] = {}  # these sit out until their masks are ready
-        self._device: torch.device | None = None  # where logits arrive
-        self._latest: Mark | None = None  # the end of the last step, unless the engine has rested since
-        self._patience = _LEAST_PATIENCE
-        self._expected, self._expected_by = 0, 0.0
+        self._requests = requests
+        self._outbox = outbox
+        self._prompts = Prompts(executor, scheduler, requests, self.counts)
+        self._timer = StepTimer(cost)
+        self._in_flight: LaunchedStep | None = None
+        self._awaiting_masks: list[NextLogits] = []  # These sit out until their grammars have answered.
+        self._sequences_last_step = 0
 
     def step(self) -> bool:
-        """Launch the next forward pass, deliver the last step's tokens while it runs, then queue its draws.
+        """Launch a forward pass, record the last step's tokens while it runs, then queue its draws.
 
         The draws come last so that penalties, grammars and mirostat see every token before theirs.
         Returns False if there was nothing to do.
         """
-        was_busy = self._in_flight.ended is not None
-        launched, parts = self._launch()
+        was_busy = self._in_flight is not None
+        plan = self._schedule()
+        step, parts = self._forward(plan)
         self._collect()
-        self._in_flight = self._draw(launched, parts)
-        if not self._run_ahead():
+        self._sample(step, self._advance(step, parts))
+        if not plan.spans and not step.sampled:
+            self._outbox.flush_all()
+            return was_busy
+        self._timer.end(step)
+        self._in_flight = step
+        if self._can_run_ahead(step):
+            self._add_placeholders(step)
+        else:
             self._collect()
-        return was_busy or bool(parts or launched.turns)
+        return True
 
     def patience(self) -> float:
         """Threads that each drive a context come back one by one; wait briefly, so that they share a step."""
-        tasks = self._tasks.by_key
-        if 0 < len(tasks) < self._expected and all(isinstance(task, Evaluation) for task in tasks.values()):
-            return max(0.0, self._expected_by - time.monotonic())
-        return 0.0
+        prompts = self._requests.prompts
+        if self._requests.choices or not 0 < len(prompts) < self._sequences_last_step:
+            return 0.0
+        if not all(request.spec.is_context_call for request in prompts.values()):
+            return 0.0
+        return max(0.0, self._timer.patient_until - time.monotonic())
 
     def abort(self, error: EngineError) -> None:
-        self._tasks.abort(error)
+        self._requests.abort(error)
 
-    def _launch(self) -> tuple[Launched, list[Part]]:
-        while not copied(self._executor, (plan := self._scheduler.plan()).copies):
+    def _schedule(self) -> Plan:
+        plan = self._scheduler.plan()
+        while not try_copy_blocks(self._executor, plan.copies):
             self._scheduler.lose({target for _, target in plan.copies})
+            plan = self._scheduler.plan()
+        return plan
+
+    def _forward(self, plan: Plan) -> tuple[LaunchedStep, list[Part]]:
+        step = LaunchedStep(at=time.monotonic())
         if not plan.spans or self._scheduler.ran_proposer:
-            self._latest = None  # the time since then is not this step's
+            self._timer.pause()
         if not plan.spans:
-            return Launched(), []
-        self._expected, self.batch_size = len(self._tasks.by_key), len(plan.spans)
+            return step, []
         self.counts["steps"] += 1
-        launched = Launched(began=self._latest or self._mark(), at=time.monotonic())
-        parts = forward_in_parts(self._executor, plan.spans, self._in_flight.ids)
-        if parts[0].spans is plan.spans and isinstance(parts[0].outcome, Tensor):  # not retried
-            launched.work = self._executor.meter.step(plan.spans)
-        return launched, parts
+        self.batch_size = len(plan.spans)
+        self._sequences_last_step = self._requests.sequence_count
+        self._timer.begin(step)
+        drawn_ids = None if self._in_flight is None else self._in_flight.ids
+        parts = forward_in_parts(self._executor, plan.spans, drawn_ids)
+        if parts[0].is_whole(plan.spans):
+            step.work = self._executor.meter.step(plan.spans)
+        return step, parts
 
-    def _draw(self, launched: Launched, parts: list[Part]) -> Launched:
-        turns, self._late = self._late, {}
-        for part in parts:
-            turns.update((turn.choice, turn) for turn in self._advance(part, launched))
-        live = [choice for choice in turns if not choice.retired]
-        self._masks.wait(live, self._patience)
-        ready = []
-        for choice in live:
-            if not choice.limit:
-                launched.declined.append(choice)
-            elif choice.state.lacks_mask:
-                self._late[choice] = turns[choice].alone()
-            else:
-                ready.append(turns[choice])
-        launched.draw(ready)
-        launched.ended = self._mark() if parts or ready else None
-        self._latest = launched.ended if parts else None
-        return launched
-
-    def _advance(self, part: Part, launched: Launched) -> list[Turn]:
-        """Tell the scheduler what was launched, and return the turns that it gives logits to."""
-        logits, turns, end = part.outcome, list[Turn](), 0
-        if isinstance(logits, Tensor):
-            self._device = logits.device
-        for span in part.spans:
-            end += span.outputs
-            if (task := self._tasks.by_key.get(span.key)) is None:
-                continue  # it ended in the step before, so this token is discarded
+    def _advance(self, step: LaunchedStep, parts: list[Part]) -> list[NextLogits]:
+        """Tell the scheduler what was launched, and return the logits that choices can draw from."""
+        rows = []
+        for spans, logits in parts:
             if isinstance(logits, GenerationError):
-                self._tasks.fail(task, logits)
-            elif isinstance(task, Evaluation):
-                self._evaluate(task, span, logits, end)
-            elif self._read_prompt(task, span, logits, end, launched):
-                self._scheduler.advance(task.sequence, span)
-                if span.stop == span.length:
-                    choices = (task, *self._tasks.fork(task.job)) if task.job.unforked else (task,)
-                    turns += [Turn(each, logits, end - 1 - len(span.drafts), span.drafts) for each in choices]
-        return turns
+                self._fail(spans[0], logits)
+                continue
+            self._timer.device = logits.device
+            end = 0
+            for span in spans:
+                end += span.outputs
+                for choice in self._advance_span(step, span, logits, end):
+                    rows.append(NextLogits(choice, logits, end - 1 - len(span.drafts), span.drafts))
+        return rows
 
-    def _evaluate(self, evaluation: Evaluation[Any], span: Span, logits: Tensor, end: int) -> None:
-        self._scheduler.advance(evaluation.sequence, span)
-        if span.stop == span.length:
-            self._tasks.drop(evaluation)
-            evaluation.complete(logits[end - 1])
+    def _advance_span(self, step: LaunchedStep, span: Span, logits: Tensor, end: int) -> list[RunningChoice]:
+        """The span's rows of `logits` stop at `end`. Returns the choices whose next token they give."""
+        choice = self._requests.choices.get(span.key)
+        if choice is not None:
+            self._scheduler.advance(choice.sequence, span)
+            return [choice] if span.stop == span.length else []  # A preempted one is read again in chunks.
+        request = self._requests.prompts.get(span.key)
+        if request is not None:
+            return self._prompts.advance(request, span, logits[end - span.outputs : end], step)
+        return []  # It ended in the step before, so this token is discarded.
 
-    def _read_prompt(
-        self, choice: RunningChoice, span: Span, logits: Tensor, end: int, launched: Launched
-    ) -> bool:
-        """Count a prompt at its first chunk, and score it if that is asked. False if that fails."""
-        job = choice.job
-        if job.queue_seconds is None:
-            job.queue_seconds = max(0.0, launched.at - job.submitted_at)
-            job.cached_tokens = choice.sequence.cached_tokens or 0
-            self.counts.update(prompt_tokens=span.length, cached_tokens=job.cached_tokens)
-            if choice.state.lacks_mask:
-                job.delivery.wake()
-        if choice.sequence.score_from is not None and span.outputs:
-            try:
-                job.delivery.scores.queue(logits[end - span.outputs : end], span.stop)
-            except Exception as error:
-                self._tasks.fail(choice, request_failure(error))
-        return not choice.retired
+    def _fail(self, span: Span, error: GenerationError) -> None:
+        if span.key in self._requests.choices:
+            self._requests.fail_choice(self._requests.choices[span.key], error)
+        elif span.key in self._requests.prompts:
+            self._requests.fail_prompt(self._requests.prompts[span.key], error)
 
-    def _mark(self) -> Mark | None:
-        return None if self._device is None else Mark(self._device)
+    def _sample(self, step: LaunchedStep, rows: list[NextLogits]) -> None:
+        rows = [row for row in self._awaiting_masks + rows if not row.choice.retired]
+        lacking = [row.choice for row in rows if row.choice.state.lacks_mask]
+        receive_masks(lacking, self._timer.patience)
+        self._awaiting_masks = [row.copied() for row in rows if row.choice.state.lacks_mask]
+        step.sample([row for row in rows if not row.choice.state.lacks_mask])
 
-    def _run_ahead(self) -> bool:
-        """Let the next step be planned before this one's tokens are known, if it can take them unseen."""
-        launched, on_card = self._in_flight, self._device and self._device.type == "cuda"
-        if not on_card or self._scheduler.ran_proposer or (launched.turns and launched.ids is None):
+    def _can_run_ahead(self, step: LaunchedStep) -> bool:
+        """Whether the next step can be planned before the host has seen this one's tokens."""
+        device = self._timer.device
+        if device is None or device.type != "cuda" or self._scheduler.ran_proposer:
             return False
-        for index, (choice, *_) in enumerate(launched.turns):
-            if choice.drawn + 1 < choice.limit:
-                self._tasks.extend(choice, [~index])
-        return True
+        return step.ids is not None or not step.sampled
+
+    def _add_placeholders(self, step: LaunchedStep) -> None:
+        """The device replaces the placeholder `~i` with the i-th id that it draws."""
+        for index, row in enumerate(step.sampled):
+            if row.choice.drawn + 1 < row.choice.generation.limit:
+                self._requests.extend(row.choice, [~index])
 
     def _collect(self) -> None:
-        launched, self._in_flight = self._in_flight, Launched()
-        for turn, outcomes in launched.collect():
-            self._record(turn, outcomes)
-        for choice in launched.declined:
-            self._tasks.retire(choice)
-            choice.job.delivery.put(choice, None)
-        if launched.work and launched.began and launched.ended:
-            seconds = launched.ended.seconds_since(launched.began)
-            self._cost.observe(launched.work, seconds)
-            self._patience = max(_LEAST_PATIENCE, seconds / 2)
-            self._expected_by = time.monotonic() + self._patience
-        if not self._tasks.by_key:
-            self._latest = None
-
-    def _record(self, turn: Turn, outcomes: list[Outcome]) -> None:
-        choice, draws, goes_on, failure = turn.choice, [], True, None
-        if choice.retired:
+        """Wait for the step in flight, and send its results to their requests."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
             return
+        outcomes = step.wait()
+        for request, message in step.prompt_messages:
+            self._outbox.post(request, message, urgent=True)
+        for row, draws in zip(step.sampled, outcomes, strict=True):
+            if not row.choice.retired:
+                self._record(row.choice, draws, len(row.drafts))
+        self._timer.observe(step)
+        if not self._requests.sequence_count:
+            self._timer.pause()
+        self._outbox.flush_due()
+
+    def _record(self, choice: RunningChoice, outcomes: list[Outcome], drafted: int) -> None:
+        """Commit a choice's tokens: one, and one more for each draft token that was accepted."""
+        tokens: list[Token] = []
+        ending = failure = None
         try:
-            for outcome in outcomes:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                goes_on = choice.commit(outcome)
-                draws.append(outcome)
-                if not goes_on:
+            for draw in outcomes:
+                if isinstance(draw, Exception):
+                    raise draw
+                ending = choice.commit(draw)
+                tokens.append(Token(choice.number, draw, ending))
+                if ending is not None:
                     break
         except Exception as error:
-            failure = request_failure(error)
-        if draws:
-            self._tasks.extend(choice, [draw.token for draw in draws], len(turn.drafts))
-        if turn.drafts:
-            self.counts.update(guessed_tokens=len(turn.drafts), accepted_guesses=len(draws[1:]))
-        if not goes_on:
-            self._tasks.retire(choice)  # first, so that a reader who sees the end finds the blocks free
-        for draw in draws:
-            choice.job.delivery.put(choice, draw)
+            failure = request_failure(error, "choosing a token")
+        if drafted:
+            self.counts.update(guessed_tokens=drafted, accepted_guesses=len(tokens[1:]))
+        if tokens:
+            self._requests.extend(choice, [token.draw.token for token in tokens], drafted)
+        if ending is not None:
+            self._requests.retire(choice)  # first, so that a reader who sees the end finds the blocks free
+        for token in tokens:
+            self._outbox.post(choice.request, token, urgent=ending is not None)
         if failure is not None:
-            self._tasks.fail(choice, failure)
+            self._requests.fail_choice(choice, failure)

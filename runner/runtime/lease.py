@@ -3,7 +3,7 @@
 import weakref
 from pathlib import Path
 
-from runner.batching.job import Job
+from runner.delivery.delivery import Delivery
 from runner.engine.loop import CLOSED
 from runner.errors import EngineError
 from runner.options import LoadOptions
@@ -17,7 +17,7 @@ class Lease:
     def __init__(self, model: str | Path, options: LoadOptions) -> None:
         self.shared, release = acquire(model, options)
         self._release = weakref.finalize(self, release)
-        self._jobs: set[Job] = set()
+        self._deliveries: set[Delivery] = set()
 
     @property
     def closed(self) -> bool:
@@ -30,17 +30,16 @@ class Lease:
             raise EngineError(CLOSED)
         return self.shared
 
-    def submit(self, *jobs: Job) -> None:
-        self.runtime.submit(*jobs)
-        self._jobs.update(jobs)
+    def submit(self, *deliveries: Delivery) -> None:
+        self.runtime.submit(*deliveries)
+        self._deliveries.update(deliveries)
 
-    def cancel(self, job: Job) -> None:
-        self._jobs.discard(job)
-        self.shared.cancel(job)
+    def forget(self, delivery: Delivery) -> None:
+        """Its stream has been closed."""
+        self._deliveries.discard(delivery)
 
     def close(self) -> None:
         """Fail this pipeline's open streams; those of others on the same runtime go on."""
-        for job in list(self._jobs):
-            self.shared.cancel(job)
-            job.fail(EngineError(CLOSED))
+        for delivery in list(self._deliveries):
+            delivery.fail(EngineError(CLOSED))
         self._release()

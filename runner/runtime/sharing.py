@@ -31,7 +31,7 @@ def acquire(model: str | Path, options: LoadOptions) -> tuple[Runtime, Callable[
     key = _key(model, options)
     with _lock:
         share = _shares.get(key)
-        if share is None or (share.runtime is not None and share.runtime.loop.failure is not None):
+        if share is None or (share.runtime is not None and share.runtime.engine.loop.failure is not None):
             share = _shares[key] = _Share()
         share.users += 1
 

@@ -1,9 +1,8 @@
 """Log-probabilities under the model's own distribution, before any sampling setting."""
 
 import math
-import time
-from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from runner.kernels.transfer import download, upload
 from runner.replies import TokenLogprob
 
 BAD_LOGITS = "the model produced NaN or infinite logits; try another dtype"
-_REST_SECONDS = 0.002  # between tables, or the engine would wait for the GIL
 _LOWEST = -9999.0  # JSON has no infinity
 
 
@@ -34,31 +32,27 @@ def read_logprob(row: Sequence[float], token: int, top: int) -> TokenLogprob:
     return TokenLogprob(token_id=token, logprob=row[0], top=tuple(likeliest))
 
 
+def prompt_logprob_table(logits: Tensor, targets: Sequence[int], top: int) -> Tensor:
+    """Queue the table for a prompt's tokens, each of which follows one row of `logits`, and its download."""
+    return download(logprob_table(logits[: len(targets)], upload(targets, logits.device), top))
+
+
 class PromptScores:
-    """A prompt's log-probabilities. The engine queues their tables, and the request's thread reads them."""
+    """A prompt's log-probabilities, put together from the tables of its chunks. None if `top` is None."""
 
     def __init__(self, prompt: Sequence[int], top: int | None) -> None:
         self._prompt = prompt
-        self._top = top
-        self._tables: deque[Tensor] = deque()
-        self._entries: tuple[TokenLogprob, ...] = ()
+        self._top = top or 0
+        self._entries: list[TokenLogprob] = []
         if top is not None:
-            self._entries = (TokenLogprob(token_id=prompt[0], logprob=None),)
+            self._entries.append(TokenLogprob(token_id=prompt[0], logprob=None))
 
-    def queue(self, logits: Tensor, stop: int) -> None:
-        """Score the tokens that follow the positions just before `stop`, whose logits these are."""
-        if targets := self._prompt[stop - len(logits) + 1 : stop + 1]:
-            table = logprob_table(logits[: len(targets)], upload(targets, logits.device), self._top or 0)
-            self._tables.append(download(table))
+    def add(self, table: Tensor) -> None:
+        for row in table.tolist():
+            token = self._prompt[len(self._entries)]
+            self._entries.append(read_logprob(row, token, self._top))
 
-    def read(self) -> tuple[TokenLogprob, ...]:
-        """Once the step that read the prompt's end has been collected."""
-        if self._tables:
-            entries = list(self._entries)
-            while self._tables:
-                for row in self._tables.popleft().tolist():
-                    entries.append(read_logprob(row, self._prompt[len(entries)], self._top or 0))
-                if self._tables:
-                    time.sleep(_REST_SECONDS)
-            self._entries = tuple(entries)
-        return self._entries
+    @cached_property
+    def entries(self) -> tuple[TokenLogprob, ...]:
+        """Once every table has been added."""
+        return tuple(self._entries)

@@ -37,7 +37,7 @@ class TokenRules:
         self.thinking = thinking
         self.cut = cut  # for a device; it is the same for every request to one model
         self.penalties = Penalties(params, prompt, token_limit)  # as they stand before the reply
-        self.ends = self.mask_of(end_tokens) if grammar or params.min_tokens else None
+        self.end_mask = self.mask_of(end_tokens) if grammar or params.min_tokens else None
 
         self._last_tokens: dict[tuple[int, ...], list[int]] = defaultdict(list)  # of bad words, by the rest
         for word in bad_words:
@@ -53,7 +53,7 @@ class TokenRules:
             self.memory
             or thinking
             or self.penalties.has_edits
-            or self.ends is not None
+            or self.end_mask is not None
             or self._allowed is not None
         )
 

@@ -6,7 +6,6 @@ import struct
 from typing import NamedTuple
 
 from runner.replies import TokenLogprob
-from runner.sampling.grammar import GrammarMatcher
 from runner.sampling.rules import Mask, TokenRules, both
 from runner.sampling.thinking import Thought
 
@@ -22,7 +21,7 @@ class Draw(NamedTuple):
 
 
 class SamplingState:
-    """One sequence's penalty history, grammar position, thinking and mirostat μ.
+    """One sequence's penalty history, thinking and mirostat μ. A `GrammarState` supplies its masks.
 
     It holds no generator: a draw's randomness is a function of seed, choice index and position, so
     replaying the tokens through `advance` restores everything.
@@ -36,29 +35,25 @@ class SamplingState:
         self.penalties = rules.penalties.copy()
         self.mu: float | None = 2.0 * params.mirostat_tau if params.mirostat else None
         self.generated = 0
-        self.lacks_mask = rules.grammar is not None  # until `compute_mask`
+        self.lacks_mask = rules.grammar is not None  # until `set_grammar_mask`
         self._seed = seed % 2**64
         self._index = index
         self._recent: tuple[int, ...] = ()
         self._thought = Thought(rules.thinking.opened) if rules.thinking else None
-        self._matcher: GrammarMatcher | None = None
-        self._unconsumed: list[int] = []
-        self._mask: Mask | Exception | None = None
+        self._grammar_mask: Mask | None = None
 
     def advance(self, token: int, mu: float | None = None) -> None:
-        """Commit a drawn token. This is quick: the grammar sees it only in `compute_mask`."""
+        """Commit a drawn token."""
         rules = self.rules
         self.penalties.record(token)
-        if memory := rules.memory:
-            self._recent = (*self._recent, token)[-memory:]
+        if rules.memory:
+            self._recent = (*self._recent, token)[-rules.memory :]
         if self._thought and rules.thinking:
             self._thought = rules.thinking.after(self._thought, self.generated, token)
         self.generated += 1
         if mu is not None:
             self.mu = mu
-        if rules.grammar is not None and token not in rules.end_tokens:
-            self._unconsumed.append(token)
-            self.lacks_mask = True  # last, as another thread acts on it
+        self.lacks_mask = rules.grammar is not None
 
     def supposing(self, token: int, mu: float | None = None) -> "SamplingState":
         """A copy that has advanced by a draft token. Not for a state with a grammar."""
@@ -71,38 +66,28 @@ class SamplingState:
         """The next draw's randomness. A longer run begins with a shorter one."""
         return hashlib.shake_128(struct.pack("<3Q", self._seed, self._index, self.generated)).digest(count)
 
-    def compute_mask(self) -> None:
-        """Ask the grammar what may come next. That can be slow, so the engine leaves it to another thread."""
-        try:
-            self._mask = self._grammar_mask()
-        except Exception as error:
-            self._mask = error  # raised by `allowed`, where it fails this sequence alone
+    def set_grammar_mask(self, mask: Mask) -> None:
+        """What the grammar allows next. With a grammar, each draw needs one."""
+        self._grammar_mask = mask
         self.lacks_mask = False
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next; None when any may."""
-        if self.lacks_mask:
-            self.compute_mask()
-        if isinstance(self._mask, Exception):
-            raise self._mask
-        rules, mask = self.rules, self._mask
-        forced = self._thought and rules.thinking and rules.thinking.forced(self._thought, self.generated)
-        if isinstance(forced, int) and (only := both(mask, rules.mask_of([forced]))).any():
-            return only
-        if mask is None and rules.ends is not None and self.generated < self.params.min_tokens:
-            mask = ~rules.ends
+        assert not self.lacks_mask
+        rules, mask = self.rules, self._grammar_mask
+        forced = self._forced_token()
+        if forced is not None:
+            only_forced = both(mask, rules.mask_of([forced]))
+            if only_forced.any():
+                return only_forced
+        # A grammar's mask has seen to min_tokens already.
+        if mask is None and rules.end_mask is not None and self.generated < self.params.min_tokens:
+            mask = ~rules.end_mask
         listed = rules.allowed_after(self._recent)
         return mask if listed is None else both(mask, listed)
 
-    def _grammar_mask(self) -> Mask:
-        grammar, ends = self.rules.grammar, self.rules.ends
-        assert grammar is not None
-        assert ends is not None
-        matcher = self._matcher = self._matcher or grammar.start()
-        tokens, self._unconsumed = self._unconsumed, []
-        for token in tokens:
-            matcher.consume(token)
-        mask = matcher.mask()[: len(ends)] & ~ends
-        # A grammar with nothing left to say ends the reply, whatever min_tokens asks.
-        too_early = self.generated < self.params.min_tokens and mask.any()
-        return mask | ends if matcher.may_end() and not too_early else mask
+    def _forced_token(self) -> int | None:
+        """The next token of the text that closes a thought, once the thinking budget is spent."""
+        if self._thought is None or self.rules.thinking is None:
+            return None
+        return self.rules.thinking.forced(self._thought, self.generated)

@@ -1,73 +1,60 @@
-"""A context's sequence inside the engine."""
+"""A context's KV cache inside the engine."""
 
 import weakref
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from runner.engine.sequence import Sequence
+from runner.batching.messages import EngineRequest, PromptOutput
 from runner.errors import StateError
 from runner.request import salt_bytes
 from runner.runtime.lease import Lease
 from runner.state.snapshot import Snapshot
 
-T = TypeVar("T")
 
-
-class CachedSequence:
-    """Always a prefix of its owner's tokens. The engine may take its blocks whenever it is not running."""
+class ContextCache:
+    """Always holds a prefix of its owner's tokens. Whatever the engine has evicted is computed again."""
 
     def __init__(self, lease: Lease, cache_salt: str | None) -> None:
-        self.sequence = Sequence([], salt_bytes(cache_salt))
         self._lease = lease
-        loop, scheduler = lease.runtime.loop, lease.runtime.scheduler
-        self.close = weakref.finalize(self, loop.post, partial(scheduler.remove, self.sequence))
+        contexts = lease.runtime.engine.contexts
+        self.id = contexts.open(salt_bytes(cache_salt))
+        self._finalizer = weakref.finalize(self, contexts.close, self.id)
 
     @classmethod
-    def restored(cls, lease: Lease, snapshot: Snapshot, cache: dict[str, Tensor]) -> "CachedSequence":
-        restored, runtime = cls(lease, snapshot.cache_salt), lease.runtime
-        if cache and snapshot.tokens and runtime.model.info.paged:
-            restored.sequence.tokens += snapshot.tokens
-            length = cache.pop("cached", torch.tensor(len(snapshot.tokens)))
-            write = partial(runtime.model.executor.write_cache, tensors=cache)
+    def restored(cls, lease: Lease, snapshot: Snapshot, saved: dict[str, Tensor]) -> "ContextCache":
+        """From the tensors that `read` returned."""
+        cache, runtime = cls(lease, snapshot.cache_salt), lease.runtime
+        if saved and snapshot.tokens and runtime.model.info.paged:
             try:
-                if length.dtype != torch.int64 or length.ndim or not 0 < length <= len(snapshot.tokens):
-                    raise ValueError("its length is not that of the tokens")
-                runtime.loop.call(partial(runtime.scheduler.restore, restored.sequence, int(length), write))
+                runtime.engine.contexts.restore(cache.id, snapshot.tokens, saved)
             except ValueError as error:
-                restored.close()
+                cache.close()
                 raise StateError(f"the saved cache does not fit this model: {error}") from error
-        return restored
+        return cache
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
 
     def logits(self, tokens: list[int]) -> Tensor:
         """Compute up to the end of `tokens`, and return the last one's logits."""
-        return self._evaluate(tokens, lambda logits: logits.to("cpu", copy=True))
+        return self._evaluate(tokens, "logits")["logits"]
 
     def read(self, tokens: list[int]) -> dict[str, Tensor]:
-        """The cache of `tokens`, computed again if it had been given up."""
-        runtime = self._lease.runtime
-
-        def copy(_: Tensor) -> dict[str, Tensor]:
-            held = runtime.scheduler.tables.to_save(self.sequence)
-            cached = {} if held.length == len(tokens) else {"cached": torch.tensor(held.length)}
-            return runtime.model.executor.read_cache(held) | cached if held.length else {}
-
-        return self._evaluate(tokens, copy) if tokens and runtime.model.info.paged else {}
+        """Compute up to the end of `tokens`, and return their cache as the tensors of a saved state."""
+        if not tokens or not self._lease.runtime.model.info.paged:
+            return {}
+        return self._evaluate(tokens, "cache")
 
     def truncate(self, length: int) -> None:
-        runtime = self._lease.shared
-        runtime.loop.post(partial(runtime.scheduler.tables.truncate, self.sequence, length))
+        self._lease.shared.engine.contexts.truncate(self.id, length)
 
-    def share_with(self, child: "CachedSequence") -> None:
-        def fork() -> None:
-            child.sequence.tokens += self.sequence.tokens
-            scheduler.fork(self.sequence, child.sequence)
+    def share_with(self, child: "ContextCache") -> None:
+        self._lease.runtime.engine.contexts.fork(self.id, child.id)
 
-        scheduler = self._lease.runtime.scheduler
-        self._lease.runtime.loop.post(fork)
+    def close(self) -> None:
+        self._finalizer()
 
-    def _evaluate(self, tokens: list[int], then: Callable[[Tensor], T]) -> T:
-        return self._lease.runtime.evaluate(self.sequence, tokens, then)
+    def _evaluate(self, tokens: list[int], output: PromptOutput) -> dict[str, Tensor]:
+        request = EngineRequest(prompt=tuple(tokens), context=self.id, output=output)
+        return self._lease.runtime.engine.evaluate(request)

@@ -10,18 +10,18 @@ from typing import Self, overload
 
 from torch import Tensor
 
-from runner.batching.job import Job
+from runner.delivery.delivery import Delivery
 from runner.errors import ContextBusyError, InvalidRequestError
 from runner.params import Prompt, SamplingParams
 from runner.replies import Chunk, Reply
 from runner.request import Recipe, Request
 from runner.runtime.lease import Lease
 from runner.runtime.rules import end_tokens
-from runner.sampling.sampler import sample
-from runner.sampling.state import Draw, SamplingState
+from runner.sampling.state import Draw
 from runner.state import saving
-from runner.state.cached import CachedSequence
+from runner.state.cached import ContextCache
 from runner.state.disk import write_atomically
+from runner.state.sampler import ContextSampler
 from runner.state.snapshot import Snapshot
 from runner.stream import Stream
 from runner.text.prompt.encoder import EncodedPrompt
@@ -35,13 +35,13 @@ class Context:
 
     def __init__(self, lease: Lease, cache_salt: str | None) -> None:
         self._lease = lease
-        self._cached = CachedSequence(lease, cache_salt)
+        self._cache = ContextCache(lease, cache_salt)
         self._busy = threading.Lock()
         self._stream: weakref.ref[Stream] | None = None
         self._snapshot = Snapshot(cache_salt=cache_salt)
         self._logits: Tensor | None = None
-        self._state: SamplingState | None = None  # the snapshot's reply, replayed for `sample`
-        self._drawn: Draw | None = None
+        self._sampler: ContextSampler | None = None  # at the end of the snapshot's reply
+        self._drawn: Draw | None = None  # by the latest `sample`
 
     @property
     def tokens(self) -> list[int]:
@@ -50,33 +50,28 @@ class Context:
     @property
     def logits(self) -> Tensor:
         """The scores for the next token: [vocab], float32, on the CPU."""
-        with self._turn():
+        with self._exclusive():
             return self._next_logits().clone()
 
     def eval(self, content: str | Sequence[int]) -> None:
         """Append text or token ids, and compute them. The token just sampled carries its reply on."""
-        with self._turn():
-            added = self._encode(content)
-            if added.is_chat:
-                raise InvalidRequestError(
-                    "eval takes text or token ids; give messages to generate", "content"
-                )
-            if len(added.token_ids) == len(self._snapshot.tokens):
+        with self._exclusive():
+            encoded = self._encode(content)
+            if encoded.is_chat:
+                message = "eval takes text or token ids; give messages to generate"
+                raise InvalidRequestError(message, "content")
+            tokens, held = encoded.token_ids, len(self._snapshot.tokens)
+            if len(tokens) == held:
                 return
-            before, drawn, state = self._snapshot, self._drawn, self._state
             try:
-                logits = self._cached.logits(added.token_ids)
+                logits = self._cache.logits(tokens)
             except BaseException:
-                self._cached.truncate(len(before.tokens))
+                self._cache.truncate(held)
                 raise
-            if drawn and state and before.recipe and added.token_ids[len(before.tokens) :] == [drawn.token]:
-                before.add(drawn)
-                self._become(before)
-                if drawn.token not in state.rules.end_tokens:
-                    state.advance(drawn.token, drawn.mu)
-                    self._state = state
+            if self._drawn is not None and tokens[held:] == [self._drawn.token]:
+                self._extend_reply(self._drawn)
             else:
-                self._become(Snapshot(added.token_ids, before.cache_salt))
+                self._become(Snapshot(tokens, self._snapshot.cache_salt))
             self._logits = logits
 
     def sample(self, params: SamplingParams | None = None) -> int:
@@ -85,15 +80,13 @@ class Context:
         While `params` stay the same and each token is evaluated, they form one reply: penalties, mirostat
         and grammar carry on. Without `params`, the latest ones are used.
         """
-        with self._turn():
-            logits, snapshot = self._next_logits(), self._snapshot
-            if self._state is None or snapshot.recipe is None or params not in (None, snapshot.recipe.params):
-                self._state = self._sampling_state(params)
-            (draw,) = sample(logits[None], [self._state])
-            if isinstance(draw, Exception):
-                raise draw
-            self._drawn = draw
-            return draw.token
+        with self._exclusive():
+            logits = self._next_logits()
+            if self._sampler is None or self._latest_recipe(params) is None:
+                self._sampler = self._new_sampler(params)
+                self._drawn = None
+            self._drawn = self._sampler.draw(logits)
+            return self._drawn.token
 
     def generate(self, prompt: Prompt | None = None, params: SamplingParams | None = None) -> Reply:
         """`stream`, waiting for the whole reply."""
@@ -106,32 +99,36 @@ class Context:
         Text or ids are appended first. Messages are the whole conversation, and replace the tokens.
         With neither a prompt nor other `params`, a reply that was cut short goes on where it stopped.
         """
-        self._enter()
+        self._acquire()
         try:
-            job = self._resumed(params) if prompt is None else None
-            job = job or self._new_job(prompt, params)
-            return self._start(job)
+            delivery = self._resumed(params) if prompt is None else None
+            if delivery is None:
+                tokens, recipe = self._new_reply(prompt, params)
+                delivery = self._delivery(tokens, recipe)
+            return self._start(delivery)
         except BaseException:
             self._busy.release()
             raise
 
     def fork(self) -> "Context":
         """An independent copy that shares this one's cache. Its draws differ unless a seed was given."""
-        with self._turn():
+        with self._exclusive():
             snapshot = self._snapshot.first(len(self._snapshot.tokens))
-            snapshot.recipe = snapshot.recipe and snapshot.recipe.seeded()
+            if snapshot.recipe is not None:
+                snapshot.recipe = snapshot.recipe.seeded()
             child = Context(self._lease, snapshot.cache_salt)
-            self._cached.share_with(child._cached)
+            self._cache.share_with(child._cache)
             child._become(snapshot)
             child._logits = self._logits
             return child
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""
-        with self._turn():
-            if not 0 <= length <= (held := len(self._snapshot.tokens)):
+        with self._exclusive():
+            held = len(self._snapshot.tokens)
+            if not 0 <= length <= held:
                 raise InvalidRequestError(f"length must be from 0 to {held}, not {length}", "length")
-            self._cached.truncate(length)
+            self._cache.truncate(length)
             self._become(self._snapshot.first(length))
 
     def reset(self) -> None:
@@ -144,8 +141,8 @@ class Context:
     def save_state(self, path: str | PathLike[str]) -> None: ...
     def save_state(self, path: str | PathLike[str] | None = None) -> bytes | None:
         """Write the tokens, cache and sampling state to `path`, or return them as bytes."""
-        with self._turn():
-            data = saving.save(self._lease, self._snapshot, self._cached)
+        with self._exclusive():
+            data = saving.save(self._lease, self._snapshot, self._cache)
         if path is None:
             return data
         write_atomically(Path(path), data)
@@ -153,19 +150,20 @@ class Context:
 
     def load_state(self, source: bytes | str | PathLike[str]) -> None:
         """Become what `save_state` saved. If that is refused with `StateError`, nothing changes."""
-        with self._turn():
+        with self._exclusive():
             data = source if isinstance(source, bytes) else Path(source).read_bytes()
-            snapshot, cached = saving.load(self._lease, data)
-            self._cached.close()
-            self._cached = cached
+            snapshot, cache = saving.load(self._lease, data)
+            self._cache.close()
+            self._cache = cache
             self._become(snapshot)
 
     def close(self) -> None:
         """Cancel its open stream, if it has one, and free its blocks."""
-        if stream := self._stream and self._stream():
+        stream = None if self._stream is None else self._stream()
+        if stream is not None:
             stream.close()
-        with self._turn(closing=True):
-            self._cached.close()
+        with self._exclusive(closing=True):
+            self._cache.close()
 
     def __enter__(self) -> Self:
         return self
@@ -173,18 +171,18 @@ class Context:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _enter(self, *, closing: bool = False) -> None:
+    def _acquire(self, *, closing: bool = False) -> None:
         if not self._busy.acquire(blocking=False):
             raise ContextBusyError(
                 "this context is in use by another call or an open stream; give each thread its own fork()"
             )
-        if not closing and not self._cached.close.alive:
+        if not closing and self._cache.closed:
             self._busy.release()
             raise InvalidRequestError("this context is closed")
 
     @contextmanager
-    def _turn(self, *, closing: bool = False) -> Iterator[None]:
-        self._enter(closing=closing)
+    def _exclusive(self, *, closing: bool = False) -> Iterator[None]:
+        self._acquire(closing=closing)
         try:
             yield
         finally:
@@ -192,11 +190,11 @@ class Context:
 
     def _become(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._logits = self._state = self._drawn = None
+        self._logits = self._sampler = self._drawn = None
 
     def _next_logits(self) -> Tensor:
         if self._logits is None:
-            self._logits = self._cached.logits(self._encode(None).token_ids)
+            self._logits = self._cache.logits(self._encode(None).token_ids)
         return self._logits
 
     def _encode(self, prompt: Prompt | None, params: SamplingParams | None = None) -> EncodedPrompt:
@@ -207,50 +205,62 @@ class Context:
         return self._lease.runtime.preparer.request(tokens, recipe, cache_salt=self._snapshot.cache_salt)
 
     def _new_reply(self, prompt: Prompt | None, params: SamplingParams | None) -> tuple[list[int], Recipe]:
-        latest = self._snapshot.recipe
-        params = params or (latest.params if latest else SamplingParams())
+        if params is None:
+            latest = self._snapshot.recipe
+            params = SamplingParams() if latest is None else latest.params
         if params.n != 1:
             raise InvalidRequestError("a context writes one reply at a time; fork() it for more", "n")
         encoded = self._encode(prompt, params)
         return encoded.token_ids, self._lease.runtime.preparer.recipe(encoded, params).seeded()
 
-    def _sampling_state(self, params: SamplingParams | None) -> SamplingState:
-        model, snapshot = self._lease.runtime.model, self._snapshot
-        recipe, draws = snapshot.recipe, snapshot.draws
-        if (
-            recipe is None
-            or params not in (None, recipe.params)
-            or (draws and draws[-1].token in end_tokens(model, recipe))
-        ):
-            recipe, draws = self._new_reply(None, params)[1], []
-        state = SamplingState(
-            self._request(snapshot.tokens, recipe)._rules, seed=recipe.seed, index=recipe.index
-        )
-        for draw in draws:
-            state.advance(draw.token, draw.mu)
-        snapshot.recipe, snapshot.mus = recipe, [draw.mu for draw in draws]
-        return state
-
-    def _job(self, tokens: list[int], recipe: Recipe) -> Job:
-        return self._lease.runtime.job(self._request(tokens, recipe), recipe, sequence=self._cached.sequence)
-
-    def _new_job(self, prompt: Prompt | None, params: SamplingParams | None) -> Job:
-        return self._job(*self._new_reply(prompt, params))
-
-    def _resumed(self, params: SamplingParams | None) -> Job | None:
+    def _latest_recipe(self, params: SamplingParams | None) -> Recipe | None:
+        """That of the latest reply, unless there is none or `params` ask for another."""
         recipe = self._snapshot.recipe
         if recipe is None or params not in (None, recipe.params):
             return None
-        job = self._job(self._snapshot.tokens, recipe)
-        return job if job.replay(self._snapshot.draws) else None
+        return recipe
 
-    def _start(self, job: Job) -> Stream:
-        choice, tokens = job.choices[0], list(job.request.prompt_token_ids)
-        pairs = zip(tokens, self._snapshot.tokens, strict=False)
-        kept = next((i for i, (new, old) in enumerate(pairs) if new != old), len(tokens))
-        self._cached.truncate(kept)
-        self._lease.submit(job)
-        mus = [draw.mu for draw in choice.draws[: len(tokens) - choice.recipe.start]]
+    def _new_sampler(self, params: SamplingParams | None) -> ContextSampler:
+        """Carry the latest reply on, or else begin another."""
+        snapshot = self._snapshot
+        recipe, draws = self._latest_recipe(params), snapshot.draws
+        if recipe is None or (draws and draws[-1].token in end_tokens(self._lease.runtime.model, recipe)):
+            _, recipe = self._new_reply(None, params)
+            draws = []
+        rules = self._request(snapshot.tokens, recipe)._rules
+        sampler = ContextSampler(rules, recipe, draws)
+        snapshot.recipe = recipe
+        snapshot.mus = [draw.mu for draw in draws]
+        return sampler
+
+    def _extend_reply(self, draw: Draw) -> None:
+        """Append the token that `sample` chose."""
+        assert self._sampler is not None
+        self._snapshot.add(draw)
+        self._drawn = None
+        if draw.token in self._sampler.end_tokens:
+            self._sampler = None
+        else:
+            self._sampler.advance(draw)
+
+    def _delivery(self, tokens: list[int], recipe: Recipe, earlier: Sequence[Draw] = ()) -> Delivery:
+        request = self._request(tokens, recipe)
+        return self._lease.runtime.delivery(request, recipe, context=self._cache.id, earlier=earlier)
+
+    def _resumed(self, params: SamplingParams | None) -> Delivery | None:
+        """The rest of the latest reply, if it was cut short."""
+        recipe = self._latest_recipe(params)
+        if recipe is None:
+            return None
+        delivery = self._delivery(self._snapshot.tokens, recipe, self._snapshot.draws)
+        return delivery if delivery.replay() else None
+
+    def _start(self, delivery: Delivery) -> Stream:
+        (choice,) = delivery.choices
+        tokens = list(delivery.request.prompt_token_ids)
+        mus = [draw.mu for draw in choice.draws]  # of the tokens that were replayed
+        self._cache.truncate(_common_length(tokens, self._snapshot.tokens))
+        self._lease.submit(delivery)
         snapshot = Snapshot(tokens, self._snapshot.cache_salt, choice.recipe, mus)
         self._become(snapshot)
 
@@ -259,10 +269,17 @@ class Context:
                 snapshot.add(choice.draws[len(snapshot.mus)])
 
         def on_close() -> None:
-            self._lease.cancel(job)
-            self._cached.truncate(len(snapshot.tokens))  # the engine may have run ahead of the reader
+            self._lease.forget(delivery)
+            self._cache.truncate(len(snapshot.tokens))  # The engine may have run ahead of the reader.
             self._busy.release()
 
-        stream = Stream(job, on_close, on_chunk)
+        stream = Stream(delivery, on_close, on_chunk)
         self._stream = weakref.ref(stream)
         return stream
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    for position, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return position
+    return min(len(first), len(second))

@@ -3,17 +3,17 @@
 from runner.errors import InvalidRequestError, StateError
 from runner.runtime.lease import Lease
 from runner.state import file
-from runner.state.cached import CachedSequence
+from runner.state.cached import ContextCache
 from runner.state.snapshot import Snapshot
 
 
-def save(lease: Lease, snapshot: Snapshot, cached: CachedSequence) -> bytes:
-    return file.encode(snapshot, cached.read(snapshot.tokens), lease.runtime.fingerprint)
+def save(lease: Lease, snapshot: Snapshot, cache: ContextCache) -> bytes:
+    return file.encode(snapshot, cache.read(snapshot.tokens), lease.runtime.fingerprint)
 
 
-def load(lease: Lease, data: bytes) -> tuple[Snapshot, CachedSequence]:
+def load(lease: Lease, data: bytes) -> tuple[Snapshot, ContextCache]:
     runtime = lease.runtime
-    snapshot, cache = file.decode(data, runtime.fingerprint)
+    snapshot, saved = file.decode(data, runtime.fingerprint)
     try:
         if snapshot.tokens:
             runtime.preparer.extend([], snapshot.tokens)
@@ -21,4 +21,4 @@ def load(lease: Lease, data: bytes) -> tuple[Snapshot, CachedSequence]:
             runtime.preparer.request(snapshot.tokens, snapshot.recipe)
     except InvalidRequestError as error:
         raise StateError(f"the saved state cannot be used here: {error}") from error
-    return snapshot, CachedSequence.restored(lease, snapshot, cache)
+    return snapshot, ContextCache.restored(lease, snapshot, saved)

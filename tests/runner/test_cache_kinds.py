@@ -34,7 +34,7 @@ def case(request, tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
     with LLMPipeline(folder, **OPTIONS) as llm:
         yield Case(folder, Oracle(folder), llm)
-        states = runtime_of(llm).scheduler.tables.states.pool
+        states = runtime_of(llm).engine._scheduler.tables.states.pool
         assert (settled_stats(llm).blocks_used, states.free) == (0, states.size)
 
 

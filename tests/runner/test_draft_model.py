@@ -47,7 +47,7 @@ def tokens(llm, settings=SETTINGS):
 
 
 def drafter(llm):
-    return runtime_of(llm).scheduler._proposers[-1]
+    return runtime_of(llm).engine._scheduler._proposers[-1]
 
 
 @pytest.mark.parametrize(("family", "speculation"), [("llama", "auto"), ("gemma3", "off")])
@@ -98,7 +98,7 @@ def costing(step, token):
 
 
 def test_a_slow_model_is_drafted_for_until_the_draft_proves_useless(monkeypatch, tiny_model, tmp_path):
-    monkeypatch.setattr("runner.runtime.runtime.StepCost", costing(0.01, 0.004))
+    monkeypatch.setattr("runner.batching.client.StepCost", costing(0.01, 0.004))
     monkeypatch.setattr(draft_model, "StepCost", costing(0.001, 0))
 
     def guessed(draft):

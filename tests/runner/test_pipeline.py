@@ -250,6 +250,19 @@ def test_a_stop_string_ends_a_request_that_nobody_is_reading(tiny_llm):
     wait_until(lambda: stream.usage.completion_tokens == 3 and not tiny_llm.stats().running, "it has stopped")
 
 
+def test_a_request_that_only_waits_has_no_thread_and_one_that_can_get_none_fails_alone(tiny_llm, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch, engine_held(tiny_llm):
+        patch.setattr(threading.Thread, "start", refuse)
+        waiting, unlucky = (tiny_llm.stream("a", greedy(3)) for _ in range(2))
+        with pytest.raises(GenerationError, match="could not start a thread"):
+            next(unlucky)
+    assert len(list(waiting)) == 3
+    assert settled_stats(tiny_llm).blocks_used == 0
+
+
 def test_chunks_that_came_together_can_be_read_together(tiny_llm):
     stream = tiny_llm.stream("a", greedy(400))
     batches = [[first, *stream.read_arrived()] for first in stream]

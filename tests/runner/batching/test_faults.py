@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from runner import EngineError, GenerationError, LLMPipeline, Reply, SamplingParams
+from runner.sampling.grammar_state import GrammarState
 from runner.sampling.state import SamplingState
 from runner.text.reply.parser import ReplyParser
-from tests.oracle import engine_held, greedy, runtime_of, settled_stats, tiny_prompt
+from tests.oracle import engine_held, engine_of, greedy, runtime_of, settled_stats, tiny_prompt
 
 VICTIM = tiny_prompt(21, "victim")
 OTHERS = [tiny_prompt(length) for length in (3, 40, 90)]
@@ -97,7 +98,7 @@ def test_running_out_of_memory_while_scoring_a_prompt_fails_that_request_alone(
     def no_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("runner.sampling.logprobs.PromptScores.queue", no_memory)
+    monkeypatch.setattr("runner.batching.prompts.prompt_logprob_table", no_memory)
     only_the_victim_fails("OutOfMemoryError", prompt_logprobs=1)
 
 
@@ -127,13 +128,8 @@ def test_a_fault_in_one_parser_fails_that_request_alone(monkeypatch, only_the_vi
 
 
 def test_a_fault_in_one_grammar_fails_that_request_alone(monkeypatch, only_the_victim_fails):
-    advance = SamplingState.advance
-    # The matcher is handed a token that its grammar forbids.
-    monkeypatch.setattr(
-        SamplingState,
-        "advance",
-        lambda state, token, mu: advance(state, 3 if state.params.regex else token, mu),
-    )
+    advance = GrammarState.advance
+    monkeypatch.setattr(GrammarState, "advance", lambda state, _: advance(state, 3))  # which it forbids
     only_the_victim_fails("grammar", regex="[a-z]{50}")
 
 
@@ -155,7 +151,7 @@ def test_a_dead_engine_tells_everyone_who_waits(tiny_model, monkeypatch, fault):
         waiting = [pool.submit(context.eval, "a"), pool.submit(llm.slot().erase)]
         entered.wait()
         if fault == "hang":
-            monkeypatch.setattr(runtime_of(llm).loop, "_step_timeout", 0.01)
+            monkeypatch.setattr(engine_of(llm).loop, "_step_timeout", 0.01)
         strike.set()
         for wait in (*(stream.__next__ for stream in streams), waiting[0].result, lambda: llm.generate("a")):
             with pytest.raises(EngineError, match="engine has stopped"):
@@ -180,15 +176,15 @@ def test_a_block_copy_that_fails_is_made_up_for_by_computing(tiny_llm, monkeypat
 def test_a_sequence_whose_mask_is_late_sits_out_while_others_go_on(tiny_llm, monkeypatch):
     params = SamplingParams(max_tokens=12, n=2, seed=1, regex="[a-z]{50}")
     expected, entered, go_on = tiny_llm.generate("a", params), threading.Event(), threading.Event()
-    compute_mask = SamplingState.compute_mask
+    next_mask = GrammarState.next_mask
 
     def stuck(state):
-        if state.generated == 3:
+        if state._length == 3:
             entered.set()
             go_on.wait()
-        compute_mask(state)
+        return next_mask(state)
 
-    monkeypatch.setattr(SamplingState, "compute_mask", stuck)
+    monkeypatch.setattr(GrammarState, "next_mask", stuck)
     slow = tiny_llm.stream("a", params)
     entered.wait()
     assert tiny_llm.generate("b", greedy(200)).finish_reason == "length"

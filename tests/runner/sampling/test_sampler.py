@@ -5,7 +5,7 @@ import torch
 
 from runner import GenerationError
 from runner.sampling import device
-from runner.sampling.logprobs import PromptScores
+from runner.sampling.logprobs import PromptScores, prompt_logprob_table
 from runner.sampling.sampler import Draws, Pick, sample
 from runner.sampling.thinking import ThinkingBudget
 from tests.sampling import END, EVERY_KIND, PATHS, new_state, random_logits, run, tokens_of
@@ -148,8 +148,8 @@ def test_logprobs_are_the_models_whatever_the_settings():
 
 def score(logits, target, top):
     scores = PromptScores([0, target], top)
-    scores.queue(logits, stop=1)
-    return scores.read()[1]
+    scores.add(prompt_logprob_table(logits, [target], top))
+    return scores.entries[1]
 
 
 def test_scores_are_finite_or_an_error():

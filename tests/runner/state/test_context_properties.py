@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from runner import LLMPipeline
-from tests.oracle import TINY_TOKENS, Oracle, greedy, runtime_of, settled_stats, tiny_prompt
+from tests.oracle import TINY_TOKENS, Oracle, engine_of, greedy, settled_stats, tiny_prompt
 from tests.tiny import save_tiny_model
 
 WHICH = st.integers(0, 7)
@@ -84,7 +84,7 @@ class Calls(RuleBasedStateMachine):
             self.check(index)
             context.close()
         assert settled_stats(self.llm).blocks_used == 0
-        assert not runtime_of(self.llm)._tasks.active
+        assert not engine_of(self.llm).active_requests
 
 
 @pytest.mark.parametrize(("family", "examples"), [("llama", 40), ("jamba", 6)])

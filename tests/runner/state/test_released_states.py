@@ -113,7 +113,7 @@ def test_a_version_2_slot_keeps_its_salt_and_its_choices_draws(latent_llm):
         context.load_state(VERSION_2 / "slot.safetensors")
         saved = context.tokens
         context.truncate(len(prompt))
-        context.generate()
+        assert context.generate().text == "jbbbbvjb"
         assert context.tokens == saved, "it was the second of two choices"
 
 

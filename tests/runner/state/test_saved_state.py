@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from runner import LLMPipeline, SamplingParams, StateError
 from runner.state import disk
-from tests.oracle import greedy, runtime_of, settled_stats, tiny_prompt
+from tests.oracle import engine_of, greedy, settled_stats, tiny_prompt
 from tests.tiny import save_tiny_model
 
 # Every letter "a" is held back, since it might begin the stop string.
@@ -175,4 +175,4 @@ def test_a_slot_saves_restores_and_erases_its_sequence(tiny_llm, tmp_path):
     assert (slot.restore(tmp_path / "state"), cached()) == (saved, 64)
     slot.erase()
     assert settled_stats(tiny_llm).blocks_used == 0
-    assert not runtime_of(tiny_llm)._tasks.active
+    assert not engine_of(tiny_llm).active_requests
