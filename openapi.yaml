@@ -1093,6 +1093,13 @@ components:
           anyOf:
           - $ref: '#/components/schemas/ChatLogprobs'
           - type: 'null'
+        token_ids:
+          anyOf:
+          - items:
+              type: integer
+            type: array
+          - type: 'null'
+          title: Token Ids
         finish_reason:
           type: string
           enum:
@@ -1129,6 +1136,13 @@ components:
             $ref: '#/components/schemas/ChatChoice'
           type: array
           title: Choices
+        prompt_token_ids:
+          anyOf:
+          - items:
+              type: integer
+            type: array
+          - type: 'null'
+          title: Prompt Token Ids
         prompt_logprobs:
           anyOf:
           - items:
@@ -1521,6 +1535,7 @@ components:
           enum:
           - end_turn
           - max_tokens
+          - model_context_window_exceeded
           - stop_sequence
           - tool_use
           title: Stop Reason
@@ -1685,6 +1700,8 @@ components:
           - message
           - reasoning
           - function_call
+          - custom_tool_call
+          - tool_search_call
           title: Type
         id:
           type: string
@@ -1713,6 +1730,11 @@ components:
           - type: string
           - type: 'null'
           title: Call Id
+        namespace:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Namespace
         name:
           anyOf:
           - type: string
@@ -1721,8 +1743,15 @@ components:
         arguments:
           anyOf:
           - type: string
+          - additionalProperties: true
+            type: object
           - type: 'null'
           title: Arguments
+        input:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Input
       type: object
       required:
       - type
@@ -2093,6 +2122,20 @@ components:
             type: array
           - type: 'null'
           title: Prompt Logprobs
+        prompt_token_ids:
+          anyOf:
+          - items:
+              type: integer
+            type: array
+          - type: 'null'
+          title: Prompt Token Ids
+        token_ids:
+          anyOf:
+          - items:
+              type: integer
+            type: array
+          - type: 'null'
+          title: Token Ids
         finish_reason:
           type: string
           enum:
@@ -3052,6 +3095,12 @@ components:
           - type: 'null'
           title: Prompt Logprobs
           description: Report the prompt's logprobs, with this many alternatives. Not in a stream.
+        return_token_ids:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Return Token Ids
+          description: Report the prompt's and each choice's token ids.
         chat_template_kwargs:
           anyOf:
           - additionalProperties: true
@@ -3096,6 +3145,15 @@ components:
           - type: boolean
           - type: 'null'
           title: Continue Final Message
+        documents:
+          anyOf:
+          - items:
+              additionalProperties: true
+              type: object
+            type: array
+          - type: 'null'
+          title: Documents
+          description: For a chat template that reads them, such as Granite's or Command R's.
         messages:
           items:
             $ref: '#/components/schemas/Message'
@@ -3353,6 +3411,12 @@ components:
           - type: 'null'
           title: Prompt Logprobs
           description: Report the prompt's logprobs, with this many alternatives. Not in a stream.
+        return_token_ids:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Return Token Ids
+          description: Report the prompt's and each choice's token ids.
         prompt:
           anyOf:
           - type: string
@@ -3381,6 +3445,12 @@ components:
           - type: 'null'
           title: Logprobs
           description: Report logprobs, with this many alternatives.
+        suffix:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Suffix
+          description: What follows the reply, for a model that fills in the middle.
       type: object
       required:
       - prompt
@@ -3388,15 +3458,16 @@ components:
       examples:
       - max_tokens: 32
         prompt: Once upon a time
-    FunctionTool:
+    ClientTool:
       properties:
         type:
           type: string
           title: Type
-          description: Hosted tools are not supported.
+          description: function, custom or tool_search. Hosted tools are left out.
           default: function
         name:
           type: string
+          maxLength: 128
           title: Name
           default: ''
         description:
@@ -3415,14 +3486,47 @@ components:
           - type: boolean
           - type: 'null'
           title: Strict
+        format:
+          anyOf:
+          - $ref: '#/components/schemas/CustomToolFormat'
+          - type: 'null'
+        execution:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Execution
+          description: Of a tool_search, which must be client.
+        defer_loading:
+          type: boolean
+          title: Defer Loading
+          description: The prompt defines it where a tool_search finds it.
+          default: false
       type: object
-      title: FunctionTool
+      title: ClientTool
+    CustomToolFormat:
+      properties:
+        type:
+          type: string
+          title: Type
+          default: text
+        syntax:
+          type: string
+          title: Syntax
+          default: ''
+        definition:
+          type: string
+          title: Definition
+          default: ''
+      type: object
+      title: CustomToolFormat
+      description: A grammar is shown to the model, and not enforced.
     InputItem:
       properties:
         type:
           type: string
           title: Type
-          description: message, reasoning, function_call or function_call_output.
+          description: message, agent_message, reasoning, additional_tools, function_call, custom_tool_call, tool_search_call,
+            function_call_output, custom_tool_call_output, tool_search_output. Hosted tools' items are left out.
           default: message
         role:
           type: string
@@ -3448,13 +3552,25 @@ components:
           type: string
           title: Call Id
           default: ''
+        namespace:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Namespace
         name:
           type: string
           title: Name
           default: ''
         arguments:
-          type: string
+          anyOf:
+          - type: string
+          - additionalProperties: true
+            type: object
           title: Arguments
+          default: ''
+        input:
+          type: string
+          title: Input
           default: ''
         output:
           anyOf:
@@ -3465,6 +3581,11 @@ components:
             type: array
           - type: 'null'
           title: Output
+        tools:
+          items:
+            $ref: '#/components/schemas/ResponseTool'
+          type: array
+          title: Tools
       type: object
       title: InputItem
     ReasoningConfig:
@@ -3476,14 +3597,68 @@ components:
           title: Effort
       type: object
       title: ReasoningConfig
+    ResponseTool:
+      properties:
+        type:
+          type: string
+          title: Type
+          description: function, custom or tool_search. Hosted tools are left out.
+          default: function
+        name:
+          type: string
+          maxLength: 128
+          title: Name
+          default: ''
+        description:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Description
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          title: Parameters
+        strict:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Strict
+        format:
+          anyOf:
+          - $ref: '#/components/schemas/CustomToolFormat'
+          - type: 'null'
+        execution:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Execution
+          description: Of a tool_search, which must be client.
+        defer_loading:
+          type: boolean
+          title: Defer Loading
+          description: The prompt defines it where a tool_search finds it.
+          default: false
+        tools:
+          items:
+            $ref: '#/components/schemas/ClientTool'
+          type: array
+          title: Tools
+      type: object
+      title: ResponseTool
+      description: A tool, or a namespace of them.
     ResponseToolChoice:
       properties:
         type:
           type: string
-          enum:
-          - function
-          - allowed_tools
           title: Type
+          description: function, custom or allowed_tools.
+        namespace:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Namespace
         name:
           type: string
           title: Name
@@ -3521,9 +3696,13 @@ components:
       properties:
         type:
           type: string
-          const: function
           title: Type
           default: function
+        namespace:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Namespace
         name:
           type: string
           title: Name
@@ -3768,7 +3947,7 @@ components:
           title: Instructions
         tools:
           items:
-            $ref: '#/components/schemas/FunctionTool'
+            $ref: '#/components/schemas/ResponseTool'
           type: array
           title: Tools
         tool_choice:
@@ -3818,7 +3997,7 @@ components:
         type:
           type: string
           title: Type
-          description: text, thinking, redacted_thinking, tool_use or tool_result.
+          description: text, thinking, tool_use, tool_result, document or search_result.
         text:
           type: string
           title: Text
@@ -3845,19 +4024,14 @@ components:
           title: Tool Use Id
           default: ''
         content:
-          anyOf:
-          - type: string
-          - items:
-              additionalProperties: true
-              type: object
-            type: array
-          - type: 'null'
           title: Content
+          description: Text, or a list of blocks.
         is_error:
           anyOf:
           - type: boolean
           - type: 'null'
           title: Is Error
+      additionalProperties: true
       type: object
       required:
       - type
@@ -3933,15 +4107,14 @@ components:
     Tool:
       properties:
         type:
-          anyOf:
-          - type: string
-            const: custom
-          - type: 'null'
+          type: string
           title: Type
-          description: Anthropic's own tools are not supported.
+          description: Anthropic's own tools are left out.
+          default: custom
         name:
           type: string
           title: Name
+          default: ''
         description:
           anyOf:
           - type: string
@@ -3958,9 +4131,12 @@ components:
           - type: boolean
           - type: 'null'
           title: Strict
+        defer_loading:
+          type: boolean
+          title: Defer Loading
+          description: The prompt defines it at its first tool_reference.
+          default: false
       type: object
-      required:
-      - name
       title: Tool
     ToolChoice:
       properties:
@@ -4366,6 +4542,15 @@ components:
           - type: boolean
           - type: 'null'
           title: Continue Final Message
+        documents:
+          anyOf:
+          - items:
+              additionalProperties: true
+              type: object
+            type: array
+          - type: 'null'
+          title: Documents
+          description: For a chat template that reads them, such as Granite's or Command R's.
         prompt:
           anyOf:
           - type: string

@@ -15,6 +15,7 @@ from app.env_file import read_env_file
 from app.vllm_flags import VARIABLES, our_value
 from runner import LoadOptions
 
+ANY_MODEL_NAME = "*"  # among the SERVED_MODEL_NAMEs
 _LIBRARY = LoadOptions()
 _NEEDED_TO_REGISTER = ("orchestrator_url", "orchestrator_secret", "runner_url", "runner_price")
 
@@ -33,7 +34,7 @@ class ModelSettings(BaseSettings):
     model_id: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "A hub id or a folder.")
     model_dir: types.Folder | None = _setting(None, "The Hugging Face cache to look in first.")
     revision: str | None = _setting(None, "A branch, tag or commit of the model.")
-    served_model_name: types.Names = _setting((), "The name that clients see. Repeat it for more names.")
+    served_model_name: types.Names = _setting((), "The name that clients see. Repeat it; * is any name.")
     trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
     dtype: types.DType = _setting("auto", "auto, bfloat16, float16 or float32.")
     quantization: types.Quantization = _setting("none", "none, int8, int4 or nf4.")
@@ -162,10 +163,14 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
         return self
 
     @property
+    def listed_model_names(self) -> list[str]:
+        return [name for name in self.served_model_name if name != ANY_MODEL_NAME]
+
+    @property
     def model_name(self) -> str:
         """The model's public name. A folder's path is the operator's business, so only its end shows."""
-        if self.served_model_name:
-            return self.served_model_name[0]
+        if self.listed_model_names:
+            return self.listed_model_names[0]
         folder = Path(self.model_id).expanduser()
         is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model_id) and not folder.is_dir()
         if is_hub_id:

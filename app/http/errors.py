@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from app.http import sse
 from app.settings import Settings
 from runner import GenerationError, InvalidRequestError, RunnerError
 
@@ -80,9 +81,9 @@ class ApiError(Exception):
         self.headers = headers
 
     def openai_body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _OPENAI_TYPES.get(self.status)
-        detail = {"message": str(self), "type": kind or "invalid_request_error"}
-        return {"error": detail | {"param": self.field, "code": self.code}}
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _OPENAI_TYPES.get(self.status, usual)
+        return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
@@ -128,31 +129,56 @@ def _for_gateway(error: ApiError, settings: Settings) -> ApiError:
     if isinstance(error, RefusedError):
         status: int = settings.overload_status
     elif error.status in (401, 403):
-        status, headers["WWW-Authenticate"] = 401, "Bearer"
+        status = 401
+        headers["WWW-Authenticate"] = "Bearer"
     else:
         status = 400 if error.status < 500 else 500
     return ApiError(status, str(error), headers=headers)
 
 
 def _no_such_route(app: FastAPI) -> ApiError:
-    paths = sorted((path, methods) for path, methods in app.openapi()["paths"].items() if path[:4] == "/v1/")
-    routes = ", ".join(f"{method.upper()} {path}" for path, methods in paths for method in methods)
-    return ApiError(404, f"there is no such route; under /v1 this worker has {routes}")
+    routes = [
+        f"{method.upper()} {path}"
+        for path, methods in sorted(app.openapi()["paths"].items())
+        if path.startswith("/v1/")
+        for method in methods
+    ]
+    return ApiError(404, f"there is no such route; under /v1 this worker has {', '.join(routes)}")
 
 
-async def error_response(request: Request, cause: Exception) -> JSONResponse:
-    error, settings = as_api_error(cause), request.app.state.worker.settings
-    request.state.record.field_at_fault = error.field
+def stream_errors(request: Request, as_events: Callable[[ApiError], Awaitable[bytes | None]]) -> None:
+    """For a client that would misread a 400: answer 200 instead, wherever `as_events` gives a stream."""
+    request.state.error_as_events = as_events
+
+
+async def error_response(request: Request, cause: Exception) -> Response:
+    error = as_api_error(cause)
+    record = request.state.record
+    record.field_at_fault = error.field
     if isinstance(error, RefusedError):
-        request.state.record.refusal = error.reason
+        record.refusal = error.reason
+
+    as_events = getattr(request.state, "error_as_events", None)
+    events = await as_events(error) if as_events else None
+    if events:
+        record.ending = "invalid"
+        return Response(events, media_type=sse.MEDIA_TYPE)
+
+    settings = request.app.state.worker.settings
     if is_for_gateway(request.url.path, settings):
         error = _for_gateway(error, settings)
     path = request.url.path + "/"
     if path.startswith("/v1/") and isinstance(cause, HTTPException) and error.status == 404:
         error = _no_such_route(request.app)
-    body = error.openai_body() if path.startswith("/v1/") else {"detail": {"msg": str(error)}}
-    body = error.anthropic_body() if path.startswith("/v1/messages/") else body
-    return JSONResponse(body, error.status, error.headers)
+    return JSONResponse(_error_body(error, path), error.status, error.headers)
+
+
+def _error_body(error: ApiError, path: str) -> dict[str, Any]:
+    if path.startswith("/v1/messages/"):
+        return error.anthropic_body()
+    if path.startswith("/v1/"):
+        return error.openai_body()
+    return {"detail": {"msg": str(error)}}
 
 
 def handle_errors(app: FastAPI) -> None:

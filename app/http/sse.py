@@ -6,6 +6,8 @@ from pydantic_core import to_json
 
 MEDIA_TYPE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
+PING = b": ping\n\n"  # a comment, which clients skip
+PING_SECONDS = 10.0  # of silence, well within the idle timeouts of proxies and clients
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

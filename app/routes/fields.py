@@ -27,10 +27,9 @@ from app.settings import Settings
 from runner import Chat, Prompt, SamplingParams
 
 Item = TypeVar("Item")
-_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {
-    "logprobs",
-    "prompt_logprobs",
-}
+Json = dict[str, Any]
+_LOGPROB_NAMES = {"logprobs", "prompt_logprobs"}  # each API has its own fields for these
+_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - _LOGPROB_NAMES
 
 
 def _not_boolean(value: Any) -> Any:
@@ -52,7 +51,8 @@ def limited(setting: str) -> BeforeValidator:
 
 
 def check_limit(field: str, value: int, settings: Settings, setting: str) -> None:
-    if value > (limit := getattr(settings, setting)):
+    limit = getattr(settings, setting)
+    if value > limit:
         raise ApiError(400, f"{field} ({value!s:.40}) exceeds {setting.upper()} ({limit})", field=field)
 
 
@@ -70,7 +70,8 @@ def text_as(item: Callable[[str], Any], kind: Any) -> BeforeValidator:
     )
 
 
-def _also(*names: str) -> Any:
+def _aliased(*names: str) -> Any:
+    """An optional field that may be given under any of `names`."""
     return Field(None, validation_alias=AliasChoices(*names))
 
 
@@ -92,10 +93,10 @@ class Message(TypedDict):
 
 
 def check_history(messages: Sequence[Mapping[str, Any]], settings: Settings) -> None:
-    """Some templates look through every call for each message."""
-    calls = (message.get("tool_calls") for message in messages)
-    count = max(len(messages), sum(len(each) for each in calls if isinstance(each, list)))
-    check_limit("messages", count, settings, "max_messages")
+    """Calls count towards MAX_MESSAGES too: some templates look through them all for each message."""
+    call_lists = [message.get("tool_calls") for message in messages]
+    calls = sum(len(each) for each in call_lists if isinstance(each, list))
+    check_limit("messages", max(len(messages), calls), settings, "max_messages")
 
 
 def _checked(messages: list[Message], info: ValidationInfo) -> list[Message]:
@@ -109,17 +110,17 @@ Messages = Annotated[History, Field(min_length=1)]
 Tools = Annotated[Items[dict[str, Any]], limited("max_tools")]
 
 
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Nested(BaseModel):
     """An object inside a request, in which null means absent too."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
-        return (
-            {name: value for name, value in given.items() if value is not None}
-            if isinstance(given, dict)
-            else given
-        )
+        return _without_nulls(given) if isinstance(given, dict) else given
 
 
 class NamedSchema(BaseModel):
@@ -161,7 +162,9 @@ class StructuredOutputs(BaseModel):
 
     def constraints(self) -> list[tuple[str, Any]]:
         given = [(name, value) for name, value in self if value is not None and name != "json_object"]
-        return [*given, ("json_schema", {"type": "object"})] if self.json_object else given
+        if self.json_object:
+            given.append(("json_schema", {"type": "object"}))
+        return given
 
 
 class TemplateFields(BaseModel):
@@ -172,10 +175,10 @@ class TemplateFields(BaseModel):
 
     def chat(self, messages: Sequence[Any], default_effort: str | None, **fields: Any) -> Chat:
         effort = self.reasoning_effort or default_effort
+        if effort:
+            effort = effort.lower()
         options = self.chat_template_kwargs or {}
-        return Chat(
-            messages, chat_template_kwargs=options, reasoning_effort=effort and effort.lower(), **fields
-        )
+        return Chat(messages, chat_template_kwargs=options, reasoning_effort=effort, **fields)
 
 
 class GenerationFields(BaseModel):
@@ -216,7 +219,7 @@ class GenerationFields(BaseModel):
 
     presence_penalty: Number | None = None
     frequency_penalty: Number | None = None
-    repetition_penalty: Number | None = _also("repetition_penalty", "repeat_penalty")
+    repetition_penalty: Number | None = _aliased("repetition_penalty", "repeat_penalty")
     repeat_last_n: Whole | None = None
     logit_bias: Annotated[dict[int, Number], limited("max_listed_tokens")] | None = None
     allowed_token_ids: Annotated[Items[Count], limited("max_listed_tokens")] | None = None
@@ -229,10 +232,10 @@ class GenerationFields(BaseModel):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    json_schema: dict[str, Any] | None = _also("json_schema", "guided_json")
-    grammar: str | None = _also("grammar", "guided_grammar")
-    regex: str | None = _also("regex", "guided_regex")
-    choice: Items[str] | None = _also("choice", "guided_choice")
+    json_schema: dict[str, Any] | None = _aliased("json_schema", "guided_json")
+    grammar: str | None = _aliased("grammar", "guided_grammar")
+    regex: str | None = _aliased("regex", "guided_regex")
+    choice: Items[str] | None = _aliased("choice", "guided_choice")
 
     id_slot: Whole | None = Field(-1, description="The slot to use; -1 for any. Needs ADMIN_TOKEN.")
     cache_prompt: bool | None = Field(True, description="Whether a cached prefix may be reused.")
@@ -243,7 +246,7 @@ class GenerationFields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = _without_nulls(fields)
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
                 raise ApiError(400, f"{name} is not supported on this route; leave it out", field=name)
@@ -270,7 +273,7 @@ class GenerationFields(BaseModel):
         )
 
     def _sampling(self) -> dict[str, Any]:
-        given = {name: value for name in _SAMPLING_NAMES if (value := getattr(self, name)) is not None}
+        given = _without_nulls({name: getattr(self, name) for name in _SAMPLING_NAMES})
         if self.seed == -1:
             del given["seed"]
         if self.grammar == "":  # llama.cpp's clients send this for none
@@ -282,7 +285,7 @@ class GenerationFields(BaseModel):
         return given
 
     def _constraints(self) -> list[tuple[str, Any]]:
-        """Those that are given in some other form than `SamplingParams`'s."""
+        """The constraints given in another server's form, each under its name in `SamplingParams`."""
         schema = self.response_format.constraint() if self.response_format else None
         others = self.structured_outputs.constraints() if self.structured_outputs else []
         return others if schema is None else [("json_schema", schema), *others]
@@ -291,7 +294,9 @@ class GenerationFields(BaseModel):
         """A cache hit would tell a stranger that someone else had sent the same text."""
         if self.cache_salt:
             return f"client:{self.cache_salt}"
-        return f"session:{caller.session or uuid.uuid4()}" if caller.is_stranger else None
+        if caller.is_stranger:
+            return f"session:{caller.session or uuid.uuid4()}"
+        return None
 
 
 def example(body: dict[str, Any]) -> ConfigDict:

@@ -104,7 +104,8 @@ async def act_on_slot(
         raise ApiError(
             400, "saving and restoring are off; start the worker with SLOT_SAVE_PATH set to a folder"
         )
-    name = (await (await read_body(request, worker.settings)).as_json(SlotFile)).filename
+    body = await read_body(request, worker.settings)
+    name = (await body.as_json(SlotFile)).filename
     async with _holding(request, worker, id_slot) as place:
         started = time.monotonic()
         work = folder.save if action == "save" else folder.restore
@@ -135,9 +136,11 @@ async def _erase(request: Request, worker: Worker, id_slot: int) -> SlotErased:
 
 
 def _state(worker: Worker, place: Place, *, in_detail: bool) -> SlotState:
-    params, next_token = {}, NextToken(has_next_token=place.busy)
-    if in_detail and worker.slots and (sampling := worker.slots[place.id].params):
-        slot = worker.slots[place.id]
+    params = {}
+    next_token = NextToken(has_next_token=place.busy)
+    slot = worker.slots[place.id] if in_detail and worker.slots else None
+    sampling = slot.params if slot else None
+    if slot and sampling:
         params = {name: getattr(sampling, name) for name in _SHOWN_PARAMS}
         next_token = NextToken(has_next_token=place.busy, n_remain=slot.n_remain, n_decoded=slot.n_decoded)
     return SlotState(

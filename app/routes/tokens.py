@@ -54,9 +54,11 @@ class DetokenizeResponse(BaseModel):
 @router.post("/tokenize", operation_id="tokenize", openapi_extra=request_body(TokenizeRequest))
 async def tokenize(request: Request, worker: CurrentWorker) -> TokenizeResponse:
     """The ids that the model would be given for a text or a conversation."""
-    asked = await (await read_body(request, worker.settings, "max_tokenize_bytes")).as_json(TokenizeRequest)
+    body = await read_body(request, worker.settings, "max_tokenize_bytes")
+    asked = await body.as_json(TokenizeRequest)
     prompt = asked.conversation(asked.messages, worker.settings) if asked.messages else asked.prompt
-    if prompt is None or (asked.messages and asked.prompt is not None):
+    has_both = asked.messages is not None and asked.prompt is not None
+    if prompt is None or has_both:
         raise ApiError(400, "give either prompt or messages", field="prompt")
     llm = await worker.pipeline()
     add_special_tokens = asked.add_special_tokens is not False and prompt != ""  # no text, no tokens
@@ -71,7 +73,6 @@ async def detokenize(request: Request, worker: CurrentWorker) -> DetokenizeRespo
     body = await read_body(request, worker.settings, "max_tokenize_bytes")
     asked = await body.as_json(DetokenizeRequest, token_ids=True)
     llm = await worker.pipeline()
-    text = await asyncio.get_running_loop().run_in_executor(
-        worker.tokenize_thread, llm.detokenize, asked.tokens
-    )
+    loop = asyncio.get_running_loop()
+    text = await loop.run_in_executor(worker.tokenize_thread, llm.detokenize, asked.tokens)
     return DetokenizeResponse(prompt=text, content=text)

@@ -9,10 +9,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import takewhile
 
 import runner
 from app.http.errors import ApiError
+from app.http.pacing import logprob_count
 from app.http.record import RequestRecord
 from app.serving.gate import Permit
 from app.serving.worker import Worker
@@ -50,6 +50,7 @@ class Generation:
         record: RequestRecord,
     ) -> None:
         self.llm = llm
+        self.prompt_token_ids: list[tuple[int, ...]] = []  # of each prompt, once it has started
         self.unfinished = set(range(job.choices))
         self._worker = worker
         self._job = job
@@ -74,6 +75,7 @@ class Generation:
             requests = await asyncio.get_running_loop().run_in_executor(worker.prompt_threads, self._prepare)
         except OverloadedError as error:
             raise worker.refusal("speed", str(error), error.retry_after) from None
+        self.prompt_token_ids = [request.prompt_token_ids for request in requests]
         await worker.within_promise(self._record, partial(self._submit, requests))
 
     async def run(self, deliver: Deliver) -> None:
@@ -91,13 +93,16 @@ class Generation:
         if self.unfinished:
             raise GenerationError("the worker is shutting down; send the request again")
 
-    def count_logprobs(self, count: int) -> None:
-        """Refuse a reply that would hold too many at once."""
-        self._logprobs += count
-        if self._logprobs > (limit := self._worker.settings.max_reply_logprobs):
-            reason = f"the reply would hold {self._logprobs:,} log-probabilities or more"
-            cure = "ask for fewer tokens, choices or alternatives"
-            raise ApiError(400, f"{reason}, over MAX_REPLY_LOGPROBS ({limit:,}); {cure}", field="logprobs")
+    async def collect(self) -> list[Chunk]:
+        """All the chunks, for a reply that is not streamed."""
+        chunks: list[Chunk] = []
+
+        async def keep(arrived: list[Chunk]) -> None:
+            self._count_logprobs(sum(map(logprob_count, arrived)))
+            chunks.extend(arrived)
+
+        await self.run(keep)
+        return chunks
 
     def close(self) -> None:
         """Stop generating and give the places back."""
@@ -115,6 +120,15 @@ class Generation:
         if record.queue_seconds is not None:
             metrics.queue_seconds.observe(record.queue_seconds)
 
+    def _count_logprobs(self, count: int) -> None:
+        """Refuse a reply that would hold too many at once."""
+        self._logprobs += count
+        limit = self._worker.settings.max_reply_logprobs
+        if self._logprobs > limit:
+            reason = f"the reply would hold {self._logprobs:,} log-probabilities or more"
+            cure = "ask for fewer tokens, choices or alternatives"
+            raise ApiError(400, f"{reason}, over MAX_REPLY_LOGPROBS ({limit:,}); {cure}", field="logprobs")
+
     def _check_room(self) -> None:
         if not self.llm.has_room():
             raise OverloadedError("another stream would slow the rest too much")
@@ -130,19 +144,25 @@ class Generation:
             worker.gate.mark_filled(place)
 
     def _prepare(self) -> list[runner.Request]:
-        job, params = self._job, self._job.params
-        if self._worker.settings.generation_config == "auto":
-            advised = self.llm.info.sampling_defaults
-            params = dataclasses.replace(
-                params, **{name: advised[name] for name in job.unset & advised.keys()}
-            )
+        job, params = self._job, self._params_with_defaults()
         prepare = partial(self.llm.prepare, cache_prompt=job.cache_prompt, cache_salt=job.cache_salt)
-        prompts = takewhile(lambda _: not self._closed.is_set(), job.prompts)
-        requests = [prepare(prompt, params, cancelled=self._closed) for prompt in prompts]
+        requests = []
+        for prompt in job.prompts:
+            if self._closed.is_set():
+                break
+            requests.append(prepare(prompt, params, cancelled=self._closed))
         if params.prompt_logprobs is not None:
             tokens = params.n * sum(len(request.prompt_token_ids) for request in requests)
-            self.count_logprobs(tokens * (1 + params.prompt_logprobs))
+            self._count_logprobs(tokens * (1 + params.prompt_logprobs))
         return requests
+
+    def _params_with_defaults(self) -> SamplingParams:
+        """With GENERATION_CONFIG=auto, the model's advice fills what the client left out."""
+        if self._worker.settings.generation_config != "auto":
+            return self._job.params
+        advised = self.llm.info.sampling_defaults
+        defaults = {name: value for name, value in advised.items() if name in self._job.unset}
+        return dataclasses.replace(self._job.params, **defaults)
 
     async def _forward(self, number: int, deliver: Deliver) -> None:
         stream, first_index = self._streams[number], number * self._job.params.n
@@ -156,11 +176,12 @@ class Generation:
             await deliver(chunks)
 
     def _running_usage(self, number: int) -> Usage:
-        """With that stream's latest. Asking every stream for each one's chunks would hold up the loop."""
+        """The total, updated for one stream. To add up every stream for each chunk would hold up the loop."""
         if not self._usages:
             self._usages = [stream.usage for stream in self._streams]
             self._usage_so_far = _total(self._usages)
-        total, old, new = self._usage_so_far, self._usages[number], self._streams[number].usage
+        total = self._usage_so_far
+        old, new = self._usages[number], self._streams[number].usage
         self._usages[number] = new
         self._usage_so_far = dataclasses.replace(
             total,
@@ -170,7 +191,7 @@ class Generation:
         return self._usage_so_far
 
     def _measure(self, chunks: list[Chunk]) -> None:
-        """Tokens that come together share the time since their choice's last ones."""
+        """Record the first token's latency, and the gaps. Tokens that arrive together split one gap."""
         now, metrics = time.monotonic(), self._worker.metrics
         if not self._last_token_at:
             self._record.first_token_seconds = now - self._record.arrived

@@ -20,7 +20,7 @@ from app.http.record import RequestRecord
 from app.serving.gate import Gate, NoRoomError, Permit
 from app.serving.metrics import Metrics, WorkerLoad
 from app.serving.wait_queue import WaitQueue, shutting_down
-from app.settings import Settings
+from app.settings import ANY_MODEL_NAME, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +108,8 @@ class Worker:
 
     def serves(self, name: str | None) -> bool:
         """Whether a client that asks for the model `name` means this one."""
+        if ANY_MODEL_NAME in self.settings.served_model_name:
+            return True
         known = ("", self.model_name, self.settings.model_id, *self.settings.served_model_name)
         return (name or "").strip().casefold() in map(str.casefold, known)
 

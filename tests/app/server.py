@@ -56,8 +56,8 @@ def serving(model, *, wait=True, **given):
 
 
 def events(text):
-    """A stream's payloads. It must hold nothing but `data:` lines, and end with [DONE]."""
-    *lines, done, rest = text.split("\n\n")
+    """A stream's payloads. It must hold nothing but `data:` lines and pings, and end with [DONE]."""
+    *lines, done, rest = [line for line in text.split("\n\n") if line != ": ping"]
     assert (done, rest) == ("data: [DONE]", "")
     assert all(line.startswith("data: ") and "\n" not in line for line in lines)
     return [json.loads(line.removeprefix("data: ")) for line in lines]

@@ -3,13 +3,13 @@
 import uuid
 from collections.abc import Sequence
 
-from pydantic_core import from_json
-
 from app.http.errors import ApiError
-from app.routes.blocks import Block, BlockFormat, Json
+from app.routes.blocks import Block, BlockFormat, arguments_object
+from app.routes.fields import Json
 from runner import Usage
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", None: None}
+# For each kind of block: the type of its deltas, and the key of their text.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -18,10 +18,18 @@ _DELTAS = {
 
 
 class MessageFormat(BlockFormat):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, max_tokens: int | None) -> None:
         super().__init__()
+        self._max_tokens = max_tokens
         self._id = f"msg_{uuid.uuid4().hex}"  # also a thought's signature: clients drop one that has none
         self._head = {"id": self._id, "type": "message", "role": "assistant", "model": model}
+
+    def opening(self, usage: Usage) -> bytes:
+        """The cached share of the prompt is not known yet. `message_delta` has the whole usage again."""
+        return self._encode([{"type": "message_start", "message": self._reply(usage)}])
+
+    def ping(self) -> bytes:
+        return self._encode([{"type": "ping"}])
 
     def failure(self, error: ApiError, unfinished: Sequence[int], usage: Usage) -> bytes:
         return self._encode([error.anthropic_body()])
@@ -30,16 +38,13 @@ class MessageFormat(BlockFormat):
         content = [self._content(block, block.text, self._id) for block in self.blocks]
         return self._head | {"content": content, **self._stop(), "usage": _usage(usage)}
 
-    def _started(self, usage: Usage) -> list[Json]:
-        return [{"type": "message_start", "message": self._reply(usage)}]
-
     def _opened(self, block: Block) -> list[Json]:
         content = self._content(block, "", "")
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def _extended(self, block: Block, piece: str) -> Json:
-        kind, name = _DELTAS[block.kind]
-        return _delta(block, {"type": kind, name: piece})
+    def _extended(self, block: Block, piece: str) -> list[Json]:
+        delta_type, key = _DELTAS[block.kind]
+        return [_delta(block, {"type": delta_type, key: piece})]
 
     def _closed(self, block: Block) -> list[Json]:
         signature = _delta(block, {"type": "signature_delta", "signature": self._id})
@@ -53,9 +58,12 @@ class MessageFormat(BlockFormat):
         ]
 
     def _stop(self) -> Json:
-        reason, sequence = _REASONS[self.last.finish_reason], self.last.stop_sequence
-        if reason == "end_turn" and sequence is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": sequence}
+        reason = _REASONS[self.last.finish_reason]
+        if reason == "end_turn" and self.last.stop_sequence is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_sequence}
+        had_tokens_left = self._max_tokens is None or self.last.usage.completion_tokens < self._max_tokens
+        if reason == "max_tokens" and had_tokens_left:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _content(self, block: Block, text: str, signature: str) -> Json:
@@ -63,10 +71,7 @@ class MessageFormat(BlockFormat):
             return {"type": "text", "text": text}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": text, "signature": signature}
-        try:
-            arguments = from_json(text, allow_partial=True, allow_inf_nan=False)
-        except ValueError:  # this API has no way to pass on what is not JSON
-            arguments = {}
+        arguments = arguments_object(text)
         return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
 
 

@@ -9,6 +9,7 @@ from app.http.body import read_body
 from app.http.errors import AnthropicError, documented
 from app.http.openapi import request_body, streamed
 from app.http.responses import GenerationResponse
+from app.routes.anthropic.conversation import as_chat
 from app.routes.anthropic.formats import MessageFormat
 from app.routes.anthropic.schemas import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
 from app.routes.fields import check_model
@@ -33,16 +34,17 @@ router = APIRouter(
 )
 async def create_message(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a conversation. If its last message is the assistant's, the reply continues that."""
-    asked = await (await read_body(request, worker.settings)).as_json(MessagesRequest)
+    body = await read_body(request, worker.settings)
+    asked = await body.as_json(MessagesRequest)
     check_model(worker, asked.model)
     budget = asked.thinking.budget_tokens if asked.thinking else None
     job = asked.job(
-        [asked.conversation(worker.settings)],
+        [as_chat(asked, worker.settings)],
         caller,
         max_tokens=asked.max_tokens,
         thinking_token_budget=budget or asked.thinking_token_budget,
     )
-    return GenerationResponse(worker, job, lambda _: MessageFormat(worker.model_name))
+    return GenerationResponse(worker, job, lambda _: MessageFormat(worker.model_name, asked.max_tokens))
 
 
 @router.post(
@@ -50,10 +52,10 @@ async def create_message(request: Request, worker: CurrentWorker, caller: Authen
 )
 async def count_tokens(request: Request, worker: CurrentWorker) -> TokenCount:
     """The length of the prompt that the model would be given."""
-    asked = await (await read_body(request, worker.settings, "max_tokenize_bytes")).as_json(
-        CountTokensRequest
-    )
+    body = await read_body(request, worker.settings, "max_tokenize_bytes")
+    asked = await body.as_json(CountTokensRequest)
     check_model(worker, asked.model)
-    chat, llm = asked.conversation(worker.settings), await worker.pipeline()
+    chat = as_chat(asked, worker.settings)
+    llm = await worker.pipeline()
     tokens = await asyncio.get_running_loop().run_in_executor(worker.tokenize_thread, llm.tokenize, chat)
     return TokenCount(input_tokens=len(tokens))

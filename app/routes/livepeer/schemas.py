@@ -23,6 +23,12 @@ def _parse_history(value: str, info: ValidationInfo) -> Any:
     return parse_json(value.strip() or "[]", "history", info.context) or []
 
 
+class StreamFlag(BaseModel):
+    """All that must be read of an invalid request to answer it."""
+
+    stream: bool | None = False
+
+
 class LLMFields(TemplateFields, GenerationFields):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationFields.unsupported | {
         "logprobs": (False,),

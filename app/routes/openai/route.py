@@ -42,7 +42,8 @@ _REPLIES = streamed(
 )
 async def chat_completion(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a conversation, through the model's chat template."""
-    asked = await (await read_body(request, worker.settings)).as_json(ChatRequest)
+    body = await read_body(request, worker.settings)
+    asked = await body.as_json(ChatRequest)
     check_model(worker, asked.model)
     alternatives = asked.top_logprobs or 0
     check_limit("top_logprobs", alternatives, worker.settings, "max_top_logprobs")
@@ -67,20 +68,22 @@ async def chat_completion(request: Request, worker: CurrentWorker, caller: Authe
 )
 async def text_completion(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Continue text or token ids as they are. Each prompt of a list gets `n` choices, in order."""
-    asked = await (await read_body(request, worker.settings)).as_json(CompletionRequest, token_ids=True)
+    body = await read_body(request, worker.settings)
+    asked = await body.as_json(CompletionRequest, token_ids=True)
     check_model(worker, asked.model)
     check_limit("prompt", len(asked.prompt), worker.settings, "max_prompts")
     check_limit("logprobs", asked.logprobs or 0, worker.settings, "max_top_logprobs")
-    wanted = (asked.logprobs if asked.echo else None, _prompt_logprobs(asked, worker))
-    prompt_logprobs = max((count for count in wanted if count is not None), default=None)
-    job = asked.job(asked.prompt, caller, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs)
+    prompt_logprobs = _prompt_logprobs(asked, worker)
+    if asked.echo and asked.logprobs is not None:  # the echoed prompt has them too
+        prompt_logprobs = max(asked.logprobs, prompt_logprobs or 0)
+    job = asked.job(asked.prompts(), caller, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs)
     return GenerationResponse(worker, job, partial(TextFormat, asked, worker.model_name))
 
 
 @router.get("/models", operation_id="listModels")
 async def list_models(worker: CurrentWorker) -> ModelList:
     """The one model that this worker serves, under each of its names."""
-    names = dict.fromkeys((worker.model_name, *worker.settings.served_model_name))
+    names = dict.fromkeys(worker.settings.listed_model_names or [worker.model_name])
     return ModelList(data=[_card(worker, name) for name in names])
 
 
@@ -90,7 +93,7 @@ async def list_models(worker: CurrentWorker) -> ModelList:
 async def retrieve_model(model: str, worker: CurrentWorker) -> ModelCard:
     """That model, by its name."""
     check_model(worker, model)
-    return _card(worker, model if model in worker.settings.served_model_name else worker.model_name)
+    return _card(worker, model if model in worker.settings.listed_model_names else worker.model_name)
 
 
 def _card(worker: Worker, name: str) -> ModelCard:

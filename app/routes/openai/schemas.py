@@ -1,24 +1,41 @@
 """OpenAI's requests and replies. Replies are built as plain dicts; their models describe them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, PlainValidator
 
-from app.routes.fields import Count, GenerationFields, Length, Messages, TemplateFields, Tools, example
+from app.http.errors import ApiError
+from app.routes.fields import (
+    Count,
+    GenerationFields,
+    Items,
+    Json,
+    Length,
+    Messages,
+    TemplateFields,
+    Tools,
+    example,
+    limited,
+)
+from app.routes.left_out import forced_hosted_tool, leave_out
 from app.settings import Settings
-from runner import Chat
+from runner import Chat, Infill, Prompt
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 TextOrIds = str | list[int]
 
 
-def _prompt_list(value: Any) -> list[TextOrIds]:
-    def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return set(map(type, value)) == {int}
+    return isinstance(value, str)
 
-    if is_prompt(value):
+
+def _prompt_list(value: Any) -> list[TextOrIds]:
+    if _is_prompt(value):
         return [value]
-    if isinstance(value, list) and value and all(map(is_prompt, value)):
+    if isinstance(value, list) and value and all(map(_is_prompt, value)):
         return value
     raise ValueError("Input should be text, token ids, or a list of either, and not empty")
 
@@ -41,6 +58,9 @@ class OpenAIFields(GenerationFields):
     prompt_logprobs: Count | None = Field(
         None, description="Report the prompt's logprobs, with this many alternatives. Not in a stream."
     )
+    return_token_ids: bool | None = Field(
+        None, description="Report the prompt's and each choice's token ids."
+    )
 
 
 class Conversation(TemplateFields):
@@ -53,17 +73,33 @@ class Conversation(TemplateFields):
         None, description="Absent: true, unless a message is continued."
     )
     continue_final_message: bool | None = None
+    documents: Annotated[Items[dict[str, Any]], limited("max_messages")] | None = Field(
+        None, description="For a chat template that reads them, such as Granite's or Command R's."
+    )
 
     def conversation(self, messages: Messages, settings: Settings) -> Chat:
         return self.chat(
             messages,
             settings.reasoning_effort,
-            tools=self.tools or (),
+            tools=self._functions(),
             tool_choice=self.tool_choice or "auto",
             parallel_tool_calls=self.parallel_tool_calls is not False,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=bool(self.continue_final_message),
+            documents=self.documents or (),
         )
+
+    def _functions(self) -> list[Json]:
+        """The tools, less those of other types. If only those could meet `tool_choice`, it is refused."""
+        functions = []
+        for tool in self.tools or ():
+            if tool.get("type") in ("function", None):
+                functions.append(tool)
+            else:
+                leave_out("tool", tool["type"])
+        if self.tool_choice == "required" and self.tools and not functions:
+            raise forced_hosted_tool(self.tools[0]["type"])
+        return functions
 
 
 class ChatRequest(Conversation, OpenAIFields):
@@ -86,7 +122,6 @@ class ChatRequest(Conversation, OpenAIFields):
 
 class CompletionRequest(OpenAIFields):
     model_config = example({"prompt": "Once upon a time", "max_tokens": 32})
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIFields.unsupported | {"suffix": ("",)}
 
     prompt: Annotated[
         list[TextOrIds], PlainValidator(_prompt_list, json_schema_input_type=TextOrIds | list[TextOrIds])
@@ -94,6 +129,17 @@ class CompletionRequest(OpenAIFields):
     max_tokens: Count | None = 16
     echo: bool | None = Field(False, description="Begin with the prompt, and with its logprobs if asked.")
     logprobs: Count | None = Field(None, description="Report logprobs, with this many alternatives.")
+    suffix: str | None = Field(
+        None, description="What follows the reply, for a model that fills in the middle."
+    )
+
+    def prompts(self) -> Sequence[Prompt]:
+        if not self.suffix:
+            return self.prompt
+        texts = [prompt for prompt in self.prompt if isinstance(prompt, str)]
+        if self.echo or len(texts) < len(self.prompt):
+            raise ApiError(400, "suffix cannot be combined with echo, or with token ids", field="suffix")
+        return [Infill(text, self.suffix) for text in texts]
 
 
 class PromptTokensDetails(BaseModel):
@@ -152,6 +198,7 @@ class ChatChoice(BaseModel):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
+    token_ids: list[int] | None = None
     finish_reason: FinishReason
 
 
@@ -167,6 +214,8 @@ class TextChoice(BaseModel):
     text: str
     logprobs: TextLogprobs | None
     prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
     finish_reason: FinishReason
 
 
@@ -180,6 +229,7 @@ class CompletionBase(BaseModel):
 class ChatCompletion(CompletionBase):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
 
 

@@ -1,16 +1,20 @@
 """`POST /v1/responses`, which OpenAI's newer clients and agent frameworks call."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from app.http.auth import Authenticated
 from app.http.body import read_body
-from app.http.errors import OpenAIError, documented
+from app.http.errors import ApiError, OpenAIError, documented, stream_errors
 from app.http.openapi import request_body, streamed
 from app.http.responses import GenerationResponse
 from app.routes.fields import check_model
+from app.routes.responses.conversation import as_chat
 from app.routes.responses.formats import ResponsesFormat
 from app.routes.responses.schemas import ResponseReply, ResponseRequest
 from app.serving.worker import CurrentWorker
+from runner import Usage
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -25,7 +29,23 @@ router = APIRouter(tags=["OpenAI"])
 )
 async def create_response(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a text, or to a conversation given as items. Nothing is stored."""
-    asked = await (await read_body(request, worker.settings)).as_json(ResponseRequest)
+    body = await read_body(request, worker.settings)
+    asked = await body.as_json(ResponseRequest)
     check_model(worker, asked.model)
-    job = asked.job([asked.as_chat(worker.settings)], caller, max_tokens=asked.max_tokens)
-    return GenerationResponse(worker, job, lambda _: ResponsesFormat(asked, worker.model_name))
+    chat, tools = as_chat(asked, worker.settings)
+    job = asked.job([chat], caller, max_tokens=asked.max_tokens)
+    wire = ResponsesFormat(asked, tools, worker.model_name)
+    if job.stream and _is_from_codex(request):
+        stream_errors(request, partial(_overflow_for_codex, wire))
+    return GenerationResponse(worker, job, lambda _: wire)
+
+
+def _is_from_codex(request: Request) -> bool:
+    return any("codex" in request.headers.get(name, "").lower() for name in ("originator", "user-agent"))
+
+
+async def _overflow_for_codex(wire: ResponsesFormat, error: ApiError) -> bytes | None:
+    """Codex compacts its history on this code, but looks for it only in a stream's `response.failed`."""
+    if error.code != "context_length_exceeded":
+        return None
+    return wire.opening(Usage()) + wire.failure(error, [0], Usage())

@@ -1,11 +1,9 @@
-"""The Responses API's request, with its translation to a chat, and the models that describe its reply."""
+"""The Responses API's request, and the models that describe its reply."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
-from app.http.errors import ApiError
-from app.routes.blocks import Json
 from app.routes.fields import (
     GenerationFields,
     Items,
@@ -17,10 +15,54 @@ from app.routes.fields import (
     limited,
     text_as,
 )
-from app.settings import Settings
-from runner import Chat
 
-_STATELESS = "this worker stores nothing, so send the whole conversation as input"
+_READ_ITEMS = (
+    *("message", "agent_message", "reasoning", "additional_tools"),
+    *("function_call", "custom_tool_call", "tool_search_call"),
+    *("function_call_output", "custom_tool_call_output", "tool_search_output"),
+)
+
+
+class CustomToolFormat(Nested):
+    """A grammar is shown to the model, and not enforced."""
+
+    type: str = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+class ClientTool(Nested):
+    type: str = Field("function", description="function, custom or tool_search. Hosted tools are left out.")
+    name: str = Field("", max_length=128)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomToolFormat | None = None
+    execution: str | None = Field(None, description="Of a tool_search, which must be client.")
+    defer_loading: bool = Field(False, description="The prompt defines it where a tool_search finds it.")
+
+    @property
+    def is_client_search(self) -> bool:
+        return self.type == "tool_search" and self.execution == "client"
+
+    @property
+    def is_hosted(self) -> bool:
+        return not (self.type in ("function", "custom") or self.is_client_search)
+
+
+class ResponseTool(ClientTool):
+    """A tool, or a namespace of them."""
+
+    tools: Annotated[Items[ClientTool], limited("max_tools")] = Field(default_factory=list)
+
+    def as_repeated(self) -> dict[str, Any]:
+        """As a response repeats it. OpenAI's client expects a function to have all of these keys."""
+        if self.type == "function":
+            return self.model_dump(include={"type", "name", "description", "parameters", "strict"})
+        return self.model_dump(exclude_unset=True)
+
+
+ResponseTools = Annotated[Items[ResponseTool], limited("max_tools")]
 
 
 class TextPart(Nested):
@@ -28,40 +70,41 @@ class TextPart(Nested):
 
 
 class InputItem(Nested):
-    type: str = Field("message", description="message, reasoning, function_call or function_call_output.")
+    type: str = Field("message", description=f"{', '.join(_READ_ITEMS)}. Hosted tools' items are left out.")
     role: str = "user"
     content: str | Items[dict[str, Any]] | None = None
     summary: Items[TextPart] | None = None
     call_id: str = ""
+    namespace: str | None = None
     name: str = ""
-    arguments: str = ""
+    arguments: str | dict[str, Any] = ""
+    input: str = ""
     output: str | Items[dict[str, Any]] | None = None
+    tools: ResponseTools = Field(default_factory=list)
 
-
-class FunctionTool(Nested):
-    type: str = Field("function", description="Hosted tools are not supported.")
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_unread_fields(cls, given: Any) -> Any:
+        """Other types use the same names for other shapes."""
+        if isinstance(given, dict) and given.get("type") not in (None, *_READ_ITEMS):
+            return {"type": given["type"]}
+        return given
 
 
 class ToolReference(Nested):
-    type: Literal["function"] = "function"
+    type: str = "function"
+    namespace: str | None = None
     name: str = ""
 
-    def as_choice(self) -> Json:
-        return {"type": "function", "function": {"name": self.name}}
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom")
 
 
 class ResponseToolChoice(ToolReference):
-    type: Literal["function", "allowed_tools"]  # type: ignore[assignment]
+    type: str = Field(description="function, custom or allowed_tools.")
     mode: str = "auto"
     tools: Annotated[Items[ToolReference], limited("max_tools")] = Field(default_factory=list)
-
-    def as_choice(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.as_choice() for tool in self.tools]}
-        return super().as_choice() if self.type == "function" else {"allowed_tools": allowed}
 
 
 class TextConfig(BaseModel):
@@ -86,7 +129,7 @@ class ResponseRequest(TemplateFields, GenerationFields):
     ]
     instructions: str | None = None
     max_tokens: Length | None = Field(None, validation_alias=AliasChoices("max_output_tokens", "max_tokens"))
-    tools: Annotated[Items[FunctionTool], limited("max_tools")] = Field(default_factory=list)
+    tools: ResponseTools = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig | None = None
@@ -95,61 +138,12 @@ class ResponseRequest(TemplateFields, GenerationFields):
     previous_response_id: Any = Field(None, description="Not supported: nothing is stored.")
     conversation: Any = Field(None, description="Not supported, for the same reason.")
 
-    def as_chat(self, settings: Settings) -> Chat:
-        for name in ("previous_response_id", "conversation"):
-            if getattr(self, name):
-                raise ApiError(400, f"{name} is not supported: {_STATELESS}", field=name)
-        for tool in self.tools:
-            if tool.type != "function":
-                message = (
-                    f"tools: the type {tool.type!r:.40} is not supported; this worker has only function tools"
-                )
-                raise ApiError(400, message, field="tools")
-        return self.chat(
-            self._messages(),
-            (self.reasoning and self.reasoning.effort) or settings.reasoning_effort,
-            tools=[
-                {"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools
-            ],
-            tool_choice=self.tool_choice
-            if isinstance(self.tool_choice, str)
-            else self.tool_choice.as_choice(),
-            parallel_tool_calls=self.parallel_tool_calls,
-        )
-
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content})
-            elif item.type in ("message", "reasoning", "function_call"):
-                if not (messages and messages[-1]["role"] == "assistant"):  # one turn is several items
-                    messages.append({"role": "assistant", "content": [], "tool_calls": []})
-                _add_to_turn(messages[-1], item)
-            else:
-                hint = _STATELESS if item.type == "item_reference" else "this worker has only function tools"
-                raise ApiError(
-                    400, f"input: the type {item.type!r:.40} is not supported; {hint}", field="input"
-                )
-        return messages
-
     def _constraints(self) -> list[tuple[str, Any]]:
+        constraints = super()._constraints()
         schema = self.text.format.constraint("text.format") if self.text and self.text.format else None
-        return super()._constraints() + ([] if schema is None else [("json_schema", schema)])
-
-
-def _add_to_turn(turn: Json, item: InputItem) -> None:
-    parts = [{"text": item.content}] if isinstance(item.content, str) else item.content or []
-    if item.type == "message":
-        turn["content"] += parts
-    elif item.type == "reasoning":
-        texts = [str(part.get("text", "")) for part in parts] or [part.text for part in item.summary or ()]
-        turn["reasoning_content"] = "\n".join(texts)
-    else:
-        call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-        turn["tool_calls"].append(call)
+        if schema is not None:
+            constraints.append(("json_schema", schema))
+        return constraints
 
 
 class OutputPart(BaseModel):
@@ -158,14 +152,16 @@ class OutputPart(BaseModel):
 
 
 class OutputItem(BaseModel):
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]
     id: str
     status: Literal["completed", "incomplete"]
     role: Literal["assistant"] | None = None
     content: list[OutputPart] | None = None
     call_id: str | None = None
+    namespace: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
 
 
 class ResponseUsage(BaseModel):

@@ -109,9 +109,12 @@ def test_an_answer_is_parsed_as_a_model(client):
         ("key", {"model": "other"}, "not_found_error", "serves"),
         (
             "key",
-            {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
+            {
+                "tools": [{"type": "web_search_20250305", "name": "web_search"}],
+                "tool_choice": {"type": "any"},
+            },
             "invalid_request_error",
-            "tools",
+            "runs no tools",
         ),
         (
             "key",

@@ -90,7 +90,11 @@ def test_an_answer_is_parsed_as_a_model(client):
     [
         ({"previous_response_id": "resp_1"}, "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-        ({"tools": [{"type": "web_search"}]}, "only function tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "runs no tools"),
+        (
+            {"tools": [WEATHER, {"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "runs no tools",
+        ),
         ({"background": True}, "not supported"),
     ],
 )
