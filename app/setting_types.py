@@ -9,7 +9,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
+from runner import InvalidRequestError, SamplingParams
+
 _BYTES = TypeAdapter(ByteSize)
+_GENERATION_NAMES = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "max_new_tokens"),
+)
 _TOKEN_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -96,6 +102,17 @@ def _json_object(value: Any) -> Any:
     return value
 
 
+def _generation_config(config: dict[str, Any]) -> dict[str, Any]:
+    for name, value in config.items():
+        if name not in _GENERATION_NAMES:
+            raise ValueError(f"cannot set {name!r}, only {', '.join(_GENERATION_NAMES)}")
+        try:
+            SamplingParams(**{"max_tokens" if name == "max_new_tokens" else name: value})
+        except InvalidRequestError as error:
+            raise ValueError(str(error)) from None
+    return config
+
+
 def _origins(value: Any) -> Any:
     """Each as a browser writes it, from commas or a JSON list, whose quotes a shell may have eaten."""
     if not isinstance(value, str):
@@ -133,5 +150,6 @@ Url = Annotated[str, AfterValidator(_url)]
 RootPath = Annotated[str, AfterValidator(_root_path)]
 Tokens = Annotated[int, Field(gt=0), BeforeValidator(_tokens)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+GenerationConfig = Annotated[JsonObject, AfterValidator(_generation_config)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]

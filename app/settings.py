@@ -44,6 +44,9 @@ class ModelSettings(BaseSettings):
     generation_config: Annotated[Literal["auto", "off"], types.AnyCase] = _setting(
         "off", "auto: take sampling defaults from the model's generation_config.json."
     )
+    override_generation_config: types.GenerationConfig | None = _setting(
+        None, "Sampling defaults of your own, as JSON; max_new_tokens caps every reply."
+    )
     hf_overrides: types.JsonObject | None = _setting(None, "Changes to the model's config.json, as JSON.")
     rope_scaling: types.JsonObject | None = _setting(
         None, "Its rope_scaling, as JSON: how YaRN is turned on."

@@ -64,6 +64,13 @@ class Generation:
         self._last_token_at: dict[int, float] = {}
 
     @property
+    def max_tokens(self) -> int | None:
+        """The client's limit or the operator's, whichever is lower."""
+        overrides = self._worker.settings.override_generation_config or {}
+        limits = (self._job.params.max_tokens, overrides.get("max_new_tokens"))
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
     def usage(self) -> Usage:
         return _total([stream.usage for stream in self._streams])
 
@@ -157,12 +164,14 @@ class Generation:
         return requests
 
     def _params_with_defaults(self) -> SamplingParams:
-        """With GENERATION_CONFIG=auto, the model's advice fills what the client left out."""
-        if self._worker.settings.generation_config != "auto":
-            return self._job.params
-        advised = self.llm.info.sampling_defaults
-        defaults = {name: value for name, value in advised.items() if name in self._job.unset}
-        return dataclasses.replace(self._job.params, **defaults)
+        """The operator's defaults, over the model's if those are wanted, fill what the client left out."""
+        settings, job = self._worker.settings, self._job
+        advised = self.llm.info.sampling_defaults if settings.generation_config == "auto" else {}
+        defaults = {**advised, **(settings.override_generation_config or {})}
+        if not defaults:
+            return job.params
+        filled = {name: value for name, value in defaults.items() if name in job.unset}
+        return dataclasses.replace(job.params, **filled, max_tokens=self.max_tokens)
 
     async def _forward(self, number: int, deliver: Deliver) -> None:
         stream, first_index = self._streams[number], number * self._job.params.n

@@ -66,6 +66,8 @@ def test_variables_work_as_people_write_them(name, text, value):
         ({"MAX_MEMORY": "gpu=1GB"}, "0=20GiB"),
         ({"GPU_MEMORY_UTILIZATION": "85"}, "less than or equal to 1"),
         ({"ALLOWED_ORIGINS": "app.example"}, "such as https://"),
+        ({"OVERRIDE_GENERATION_CONFIG": '{"temperature": -1}'}, "temperature must be"),
+        ({"OVERRIDE_GENERATION_CONFIG": '{"num_beams": 2}'}, "cannot set 'num_beams', only temperature"),
         ({"SSL_KEYFILE": "key"}, "needs SSL_CERTFILE"),
         ({"PIPELINE": "text-to-image"}, "should be 'llm'"),
         ({"USE_8BIT": "true", "QUANTIZATION": "nf4"}, "contradicts"),

@@ -44,7 +44,9 @@ async def create_message(request: Request, worker: CurrentWorker, caller: Authen
         max_tokens=asked.max_tokens,
         thinking_token_budget=budget or asked.thinking_token_budget,
     )
-    return GenerationResponse(worker, job, lambda _: MessageFormat(worker.model_name, asked.max_tokens))
+    return GenerationResponse(
+        worker, job, lambda generation: MessageFormat(worker.model_name, generation.max_tokens)
+    )
 
 
 @router.post(
