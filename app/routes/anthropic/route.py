@@ -8,11 +8,11 @@ from app.http.auth import Authenticated, authenticate
 from app.http.body import read_body
 from app.http.errors import AnthropicError, documented
 from app.http.openapi import request_body, streamed
-from app.http.responses import GenerationResponse
 from app.routes.anthropic.conversation import as_chat
 from app.routes.anthropic.formats import MessageFormat
 from app.routes.anthropic.schemas import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
 from app.routes.fields import check_model
+from app.serving.responses import GenerationResponse
 from app.serving.worker import CurrentWorker
 
 router = APIRouter(

@@ -7,7 +7,7 @@ from typing import Any
 
 from app.http import sse
 from app.http.errors import ApiError
-from app.http.responses import token_counts
+from app.serving.responses import token_counts
 from runner import Chunk, Reply, Usage
 
 

@@ -8,9 +8,9 @@ from app.http.auth import Authenticated
 from app.http.body import Body, read_body
 from app.http.errors import ApiError, documented, stream_errors
 from app.http.openapi import request_body, streamed
-from app.http.responses import GenerationResponse, WireFormat
 from app.routes.livepeer.formats import FormFormat, JsonFormat
 from app.routes.livepeer.schemas import LLMForm, LLMFormResponse, LLMRequest, LLMResponse, StreamFlag
+from app.serving.responses import GenerationResponse, WireFormat
 from app.serving.worker import CurrentWorker, Worker
 from runner import Chunk, Usage
 

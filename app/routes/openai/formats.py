@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from app.http import sse
 from app.http.errors import ApiError
-from app.http.responses import token_counts
 from app.routes.fields import Json
 from app.routes.openai.logprobs import CompletionLogprobs, chat_logprobs, ranked_logprobs
 from app.routes.openai.schemas import CompletionRequest, OpenAIFields, StreamOptions
 from app.serving.generation import Generation
+from app.serving.responses import token_counts
 from runner import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
 
 

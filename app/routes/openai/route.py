@@ -8,7 +8,6 @@ from app.http.auth import Authenticated, authenticate
 from app.http.body import read_body
 from app.http.errors import ApiError, OpenAIError, documented
 from app.http.openapi import request_body, streamed
-from app.http.responses import GenerationResponse
 from app.routes.fields import check_limit, check_model
 from app.routes.openai.formats import ChatFormat, TextFormat
 from app.routes.openai.schemas import (
@@ -20,6 +19,7 @@ from app.routes.openai.schemas import (
     OpenAIFields,
     TextCompletion,
 )
+from app.serving.responses import GenerationResponse
 from app.serving.worker import CurrentWorker, Worker
 
 router = APIRouter(

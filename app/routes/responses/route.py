@@ -8,11 +8,11 @@ from app.http.auth import Authenticated
 from app.http.body import read_body
 from app.http.errors import ApiError, OpenAIError, documented, stream_errors
 from app.http.openapi import request_body, streamed
-from app.http.responses import GenerationResponse
 from app.routes.fields import check_model
 from app.routes.responses.conversation import as_chat
 from app.routes.responses.formats import ResponsesFormat
 from app.routes.responses.schemas import ResponseReply, ResponseRequest
+from app.serving.responses import GenerationResponse
 from app.serving.worker import CurrentWorker
 from runner import Usage
 
