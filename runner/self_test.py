@@ -24,6 +24,7 @@ from runner.model.memory.budgets import gpus_of, memory_budgets
 from runner.options import LoadOptions
 from runner.params import SamplingParams
 from runner.pipeline import LLMPipeline
+from runner.replies import Reply
 from runner.sampling.rules import TokenRules
 from runner.sampling.sampler import sample
 from runner.sampling.state import Draw, SamplingState
@@ -113,16 +114,25 @@ def _compare(model: str | Path, options: dict[str, Any]) -> tuple[str, str | Non
         tokens = range(min(info.vocab_size, 2000) // 10, min(info.vocab_size, 2000) // 2)
         prompts = [draw.choices(tokens, k=min(length, 2 * count)) for length in _PROMPT_LENGTHS]
         params = SamplingParams(max_tokens=count, ignore_eos=True, top_p=0.99, seed=0, logprobs=0)
-        start = time.perf_counter()
-        replies = llm.generate_batch(prompts, params)
-        speed = len(prompts) * count / (time.perf_counter() - start)
+        replies, speed = _timed_replies(llm, prompts, params)
     with LLMPipeline(model, **options | {"native_kernels": "off"}) as llm:
+        _, plain_speed = _timed_replies(llm, prompts, params)
         texts = [[*prompt, *reply.token_ids] for prompt, reply in zip(prompts, replies, strict=True)]
         scores = llm.generate_batch(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     actual = torch.tensor([[each.logprob for each in reply.choices[0].logprobs] for reply in replies])
     expected = torch.tensor([[each.logprob for each in reply.prompt_logprobs[-count:]] for reply in scores])
     fault = mismatch(lambda: actual - expected.mean(), expected - expected.mean(), _TOLERANCE)
-    return f"right, {speed:,.0f} tokens/s in {len(prompts)} streams, with {', '.join(info.kernels)}", fault
+    speeds = f"{speed:,.0f} tokens/s in {len(prompts)} streams, {speed / plain_speed:.2g} times plain torch's"
+    return f"right, {speeds}, with {', '.join(info.kernels)}", fault
+
+
+def _timed_replies(
+    llm: LLMPipeline, prompts: Sequence[list[int]], params: SamplingParams
+) -> tuple[list[Reply], float]:
+    """The replies, and their tokens a second."""
+    start = time.perf_counter()
+    replies = llm.generate_batch(prompts, params)
+    return replies, sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - start)
 
 
 def _check_draws(gpu: int, settings: LoadOptions) -> Finding:

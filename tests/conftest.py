@@ -6,6 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEW_GRAPHS = {
+    "runner.model.graphs.buckets.DECODE_TOKENS": (2, 8),
+    "runner.model.graphs.buckets.MIXED_TOKENS": (32,),
+}
 
 
 def pytest_runtest_setup(item):
@@ -27,14 +31,13 @@ def _small_heap():
 def cards(monkeypatch):
     """`cards(Card(), Card())` simulates those GPUs until the test ends, and returns their `Machine`.
 
-    Most of a load's launches record graphs and time rivals. So there are two sizes of graph, and unless
+    Most of a load's launches record graphs and time rivals. So there are three graphs, and unless
     `timed`, all rivals tie.
     """
     import torch
 
     from dev.card import simulated
     from runner.kernels import timing
-    from runner.model import loading
 
     if torch.version.cuda:
         pytest.skip("simulated cards need the CPU build of torch")
@@ -42,9 +45,9 @@ def cards(monkeypatch):
 
         def install(*cards, timed=False):
             machine.close()
-            monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (2, 8))
+            for name, sizes in FEW_GRAPHS.items():
+                monkeypatch.setattr(name, sizes)
             if not timed:
-                monkeypatch.setattr(loading, "replay_seconds", lambda *_: 1.0)
                 monkeypatch.setattr(timing, "seconds", lambda *_: 1.0)
             return machine.enter_context(simulated(*cards))
 

@@ -15,7 +15,7 @@ from dev.card.machine import CardFault, Machine
 from dev.card.memory import Card
 
 # These register stand-ins for kernels that an earlier commit, such as dev.host_cost's, does not have.
-with suppress(ModuleNotFoundError):
-    from dev.card import cuts, products, recurrences  # noqa: F401
+with suppress(ImportError):
+    from dev.card import attention, cuts, products, recurrences  # noqa: F401
 
 __all__ = ["Card", "CardFault", "Machine", "simulated"]

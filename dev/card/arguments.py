@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partialmethod, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -51,6 +51,7 @@ def cuda_arguments(machine: Machine, copies: Copies) -> Iterator[None]:
         "pin_memory": lambda tensor: tensor if is_pinned(tensor) else pinned(tensor.clone()),
         "is_pinned": is_pinned,
         "record_stream": lambda tensor, stream: setattr(block_of(tensor), "shared", True),
+        "__deepcopy__": partialmethod(_deep_copy, Tensor.__deepcopy__),
         "tolist": reading(Tensor.tolist),
         "item": reading(Tensor.item),
     }
@@ -64,6 +65,11 @@ def cuda_arguments(machine: Machine, copies: Copies) -> Iterator[None]:
         patch.object(torch._C._nn, "_parse_to", _taking_indices(torch._C._nn._parse_to, _named, place=0)),
     ):
         yield
+
+
+def _deep_copy(tensor: Tensor, own: Callable[..., Tensor], memo: dict[int, Any]) -> Tensor:
+    """torch's own would make a CUDA storage."""
+    return tensor.clone() if tensor.is_cuda else own(tensor, memo)
 
 
 def _named(device: Any) -> Any:

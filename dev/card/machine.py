@@ -16,6 +16,7 @@ from dev.card.memory import Block, Card, Pool, disguised
 T = TypeVar("T")
 
 KERNEL_SECONDS = 1e-5
+MEASURED_LAUNCH_SECONDS = 42e-6  # An H100's host took 44 ms for a step of 1,051 launches from Python.
 
 
 class CardFault(RuntimeError):  # noqa: N818
@@ -95,6 +96,8 @@ class Machine:
         self.duration: Callable[[str, Sequence[Any]], float] = lambda name, arguments: KERNEL_SECONDS
         # Where this gives seconds for a graph's launches, a replay takes that long and computes nothing.
         self.hollow: Callable[[Sequence[Launch]], float | None] = lambda launches: None
+        self.launch_seconds = 0.0  # that each launch costs the host, beyond what its Python takes here
+        self._launching = 0.0
         self.stopwatch: Callable[[], float] = time.perf_counter
         self.overhead = 0.0  # the seconds that simulating has taken, by `stopwatch`
         self.current = _Current()
@@ -113,7 +116,8 @@ class Machine:
     def now(self) -> float:
         """The cards' clock, which stands still while the host does their arithmetic."""
         began = self.current.began
-        return time.perf_counter() - self.overhead - (0 if began is None else self.stopwatch() - began)
+        simulating = 0 if began is None else self.stopwatch() - began
+        return time.perf_counter() + self._launching - self.overhead - simulating
 
     def busy_seconds(self, card: Card) -> float:
         """How long `card` has worked so far."""
@@ -172,6 +176,7 @@ class Machine:
                 block.read[queue] = count
             for block in launch.writes:
                 block.written, block.read = {queue: count}, {}
+            self._launching += self.launch_seconds
             queue.time = max(queue.time, self.now()) + launch.seconds
             queue.card.queued_seconds += launch.seconds
             self.launches[launch.name] += 1

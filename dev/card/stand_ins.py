@@ -23,57 +23,6 @@ def stands_in(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @stands_in
-def store(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, **_: Any
-) -> None:
-    blocks, offsets = slots // key_cache.shape[2], slots % key_cache.shape[2]
-    key_cache[blocks, :, offsets], value_cache[blocks, :, offsets] = key, value
-
-
-@stands_in
-def attend(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    output: Tensor,
-    query_starts: Tensor,
-    context_lens: Tensor,
-    block_tables: Tensor,
-    window: int,
-    scale: float,
-    softcap: float,
-    sinks: Tensor | None = None,
-    **fixed: Any,
-) -> None:
-    """Writes the whole result, however the launch is split, which leaves `combine` nothing to do."""
-    size, widths = key_cache.shape[2], query_starts.diff()
-    for width in widths.unique().tolist():
-        rows = (widths == width).nonzero()[:, 0]
-        lengths = context_lens[rows, None].long()
-        columns, own = torch.arange(int(lengths.max())), lengths - width + torch.arange(width)
-        first = own - own % window if fixed.get("CHUNKED") else own + 1 - window
-        written = columns.minimum(lengths - 1).maximum(first[:, :1])  # other slots may hold NaN
-        slots = block_tables[rows].gather(1, written // size), slice(None), written % size
-        tokens = query_starts[rows, None] + torch.arange(width)
-        queries = query[tokens].float().unflatten(2, (key_cache.shape[1], -1))
-        scores = torch.einsum("rqhgd,rphd->rhgqp", queries, key_cache[slots].float()) * scale
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        unseen = (columns < first[..., None]) | (columns > own[..., None])
-        scores = scores.masked_fill(unseen[:, None, None], -torch.inf)
-        weights = scores.softmax(-1)
-        if sinks is not None and fixed["SINKS"]:
-            weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[1:3], 1, 1)).sigmoid()
-        mixed = torch.einsum("rhgqp,rphd->rqhgd", weights, value_cache[slots].float())
-        output[tokens] = mixed.flatten(2, 3).to(output.dtype)
-
-
-@stands_in
-def combine(**_: Any) -> None:
-    pass
-
-
-@stands_in
 def _rms_norm(
     x: Tensor, weight: Tensor, output: Tensor, epsilon: float, offset: float, **others: Any
 ) -> None:

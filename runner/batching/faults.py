@@ -46,7 +46,7 @@ def forward_in_parts(executor: Executor, spans: Sequence[Span], drawn: Tensor | 
     """One part, if all goes well. Otherwise halves, down to a single token, which alone may fail."""
     try:
         with torch.inference_mode():
-            return [Part(spans, executor.forward(Plan(spans), drawn))]
+            return [Part(spans, executor.forward(Plan(spans), drawn).logits)]
     except Exception as error:
         if _is_fatal(error):
             raise

@@ -18,10 +18,15 @@ class Work(NamedTuple):
 
     steps: float = 0  # reading the weights once
     outputs: float = 0  # rows of logits, sampled and delivered
-    tokens: float = 0
+    tokens: float = 0  # with their padding
     context: float = 0  # cached positions read
     pairs: float = 0  # query and key pairs
     eager: float = 0  # launching from Python a step that no graph covers
+
+
+def attention_pairs(start: int, width: int) -> float:
+    """The query-key pairs of `width` tokens from position `start`."""
+    return width * (start + (width + 1) / 2)
 
 
 class Meter:
@@ -29,6 +34,7 @@ class Meter:
 
     prefill_overhead = Work()  # what a step pays for holding a prompt at all, however small the chunk
     least_chunk = 8  # prompt tokens that a step takes whatever they cost, where no speed is promised
+    least_prefill_seconds = 0.0  # and the time that prompts may then add to a step, however short it is
 
     def step(self, spans: Sequence[Span]) -> Work:
         outputs = tokens = context = pairs = 0.0
@@ -37,16 +43,19 @@ class Meter:
             outputs += span.outputs
             tokens += width
             context += span.start + width
-            pairs += width * (span.start + (width + 1) / 2)
+            pairs += attention_pairs(span.start, width)
         return Work(1, outputs, tokens, context, pairs)
 
     def decode(self, sequences: int, context: int) -> Work:
         """A step that gives one token each to sequences whose lengths add up to `context`."""
         return Work(1, sequences, sequences, context, context)
 
-    def chunk(self, start: int, width: int, outputs: int = 0) -> Work:
-        """What `width` prompt tokens from position `start` add to a step, past `prefill_overhead`."""
-        return Work(0, outputs, width, start + width, width * (start + (width + 1) / 2))
+    def chunk(self, start: int, width: int, outputs: int = 0, beside: int = 0) -> Work:
+        """What `width` prompt tokens from position `start` add to a step of `beside` tokens.
+
+        That is without `prefill_overhead`.
+        """
+        return Work(0, outputs, width, start + width, attention_pairs(start, width))
 
 
 @dataclass

@@ -26,8 +26,8 @@ class Pacer:
     def decode_seconds(self, streams: int, context: int) -> float:
         return self.cost.seconds(self.meter.decode(streams, context))
 
-    def chunk_seconds(self, start: int, width: int, outputs: int = 0) -> float:
-        return self.cost.seconds(self.meter.chunk(start, width, outputs))
+    def chunk_seconds(self, start: int, width: int, outputs: int = 0, beside: int = 0) -> float:
+        return self.cost.seconds(self.meter.chunk(start, width, outputs, beside))
 
     def mixed_seconds(self, streams: int, context: int) -> float:
         """A step of these streams with a prompt beside them, before any of the prompt's tokens."""
@@ -42,7 +42,8 @@ class Pacer:
         if self.step_limit:
             budget.seconds = self.step_limit - taken
         else:
-            budget.seconds, budget.least = (_MAX_STRETCH - 1) * taken, self.meter.least_chunk
+            budget.seconds = max((_MAX_STRETCH - 1) * taken, self.meter.least_prefill_seconds)
+            budget.least = self.meter.least_chunk
         budget.drafts = max(0, min(budget.tokens, self._cheap_rows() - streams))
         return budget
 
@@ -69,14 +70,20 @@ class Budget:
     def take(self, start: int, wanted: int, *, scored: bool = False) -> int:
         """Spend the budget on up to `wanted` prompt tokens from position `start`; return how many."""
 
-        def seconds(width: int) -> float:
-            return self.pacer.chunk_seconds(start, width, width if scored else 0)
+        beside = self.pacer.max_tokens - self.tokens
 
-        width = most = min(wanted, self.tokens, self.scored_rows if scored else wanted)
+        def seconds(width: int) -> float:
+            return self.pacer.chunk_seconds(start, width, width if scored else 0, beside)
+
+        width = min(wanted, self.tokens)
+        if scored:
+            width = min(width, self.scored_rows)
         if self.seconds < math.inf:
-            width = min(most, max(bisect_right(range(1, most + 1), self.seconds, key=seconds), self.least))
+            affordable = bisect_right(range(1, width + 1), self.seconds, key=seconds)
+            width = min(width, max(affordable, self.least))
             self.seconds -= seconds(width)
-        self.tokens = self.tokens - width if width == wanted else 0
-        self.scored_rows -= width * scored
+        self.tokens = self.tokens - width if width == wanted else 0  # A prompt that is cut ends the step.
+        if scored:
+            self.scored_rows -= width
         self.least = 0
         return width

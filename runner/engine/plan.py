@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runner.engine.cache.layout import StateSlots, Table
+from runner.engine.inputs import RequestInputs
 
 
 class Span(NamedTuple):
@@ -17,6 +18,8 @@ class Span(NamedTuple):
     length: int  # of the whole sequence; `stop` is short of it inside a long prompt
     drafts: tuple[int, ...] = ()
     states: StateSlots | None = None  # for a model with recurrent layers
+    request_inputs: RequestInputs | None = None
+    wants_hidden_states: bool = False  # for its outputs, beside their logits
 
     @classmethod
     def of(
@@ -56,6 +59,10 @@ class Span(NamedTuple):
         return self._replace(
             tokens=tokens, drafts=(), outputs=max(0, self.outputs - self.width + len(tokens))
         )
+
+
+def wants_hidden_states(spans: Sequence[Span]) -> bool:
+    return any(span.wants_hidden_states for span in spans)
 
 
 class Plan(NamedTuple):

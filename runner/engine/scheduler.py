@@ -257,6 +257,9 @@ class Scheduler:
         start, stop, tokens = sequence.computed, sequence.computed + width, sequence.tokens
         outputs = max(0, stop - max(start, sequence.first_output)) + len(drafts)
         states = self.tables.state_slots(sequence, stop)
+        request_inputs = sequence.request_inputs and sequence.request_inputs.between(
+            start, stop + len(drafts)
+        )
         return Span(
             sequence.key,
             start,
@@ -266,4 +269,6 @@ class Scheduler:
             len(tokens),
             drafts,
             states,
+            request_inputs,
+            sequence.wants_hidden_states,
         )

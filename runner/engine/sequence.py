@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from runner.engine.cache.layout import Table
+from runner.engine.inputs import RequestInputs
 
 _keys = itertools.count()
 
@@ -20,6 +21,8 @@ class Sequence:
     max_length: int = 0  # drafts stay short of this; 0 asks for none
     score_from: int | None = None  # logits are wanted from this position on, not just at the last
     key: int = field(default_factory=lambda: next(_keys))
+    request_inputs: RequestInputs | None = None
+    wants_hidden_states: bool = False
 
     arrival: int = 0  # its place in the order in which sequences were queued
     tables: tuple[Table, ...] = ()  # one for each group of layers, or none while it holds nothing

@@ -1,12 +1,10 @@
 """Paged attention in plain torch: what the fast kernels are checked against, and what runs without them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from runner.kernels.paged import AttentionBatch, HeadShape, LayerCache, PagedAttention
+from runner.kernels.paged import AttentionBatch, ChunkChoice, HeadShape, LayerCache, Rotation, Scoring
 
 # The most positions gathered for one group of decoding sequences; it bounds the temporary copy.
 _GROUP_POSITIONS = 32_768
@@ -18,6 +16,7 @@ class ReferenceAttention:
     """Gathers each sequence's blocks and attends over the copy, on any device."""
 
     name = "reference"
+    chunk_choice: ChunkChoice | None = None
 
     def lay_out(self, pages: Tensor, shape: HeadShape) -> LayerCache:
         # Stored position by position, so that one token's heads are read and written as one run.
@@ -33,56 +32,68 @@ class ReferenceAttention:
         value: Tensor,
         cache: LayerCache,
         batch: AttentionBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        chunked: bool = False,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
+        scoring: Scoring,
+        rotation: Rotation | None = None,
     ) -> Tensor:
-        def first_seen(positions: Tensor) -> Tensor:
-            if window is None:
-                return torch.zeros_like(positions)
-            return positions - positions % window if chunked else (positions + 1 - window).clamp(min=0)
-
+        if rotation is not None:
+            query, key = rotation.apply(query, key)
         block_size = cache.keys.shape[2]
-        blocks, offsets = batch.slots // block_size, batch.slots % block_size
+        blocks, offsets = batch.slot_mapping // block_size, batch.slot_mapping % block_size
         cache.keys[blocks, :, offsets] = key
         cache.values[blocks, :, offsets] = value
 
         output = query.new_empty((*query.shape[:2], value.shape[2]))
-        oldest = first_seen(batch.context_lens - batch.query_starts.diff())
+        oldest = _first_seen(batch.context_lens - batch.query_starts.diff(), scoring)
         starts, lengths = batch.query_starts.tolist(), (batch.context_lens - oldest).tolist()
         for rows in _group(starts, lengths):
             picked = torch.tensor(rows, device=query.device)
-            contexts = batch.context_lens[picked, None]
-            seen = oldest[picked, None] + torch.arange(lengths[rows[0]], device=query.device)
-            # Past its end a sequence repeats its last slot: the next may hold NaN, which no mask hides.
-            keys, values = _gather(cache, batch.block_tables[picked], seen.minimum(contexts - 1))
             width = starts[rows[0] + 1] - starts[rows[0]]
-            for steps in torch.arange(width, device=query.device).split(-(-_CHUNK_SCORES // keys.shape[2])):
-                tokens = batch.query_starts[picked, None] + steps  # [rows, queries]
-                own, other = (contexts - width + steps)[:, None, :, None], seen[:, None, None]
-                visible = (first_seen(own) <= other) & (other <= own)
-                output[tokens] = _attend(query[tokens], keys, values, visible, scale, softcap, sinks)
+            tokens = batch.query_starts[picked, None] + torch.arange(width, device=query.device)
+            tables, ends = batch.block_tables[picked], batch.context_lens[picked, None]
+            output[tokens] = _attend_cached(query[tokens], cache, tables, ends, lengths[rows[0]], scoring)
         return output
 
 
-class DecodeOnly:
-    """`kernel` for steps of single tokens, and the reference, over the same cache, for those with prompts."""
+class ReferenceChunks:
+    """The same for one chunk. Before Ampere it beats Triton, since only torch uses those tensor cores."""
 
-    def __init__(self, kernel: PagedAttention) -> None:
-        self.name = f"{kernel.name} decode"
-        self._kernel = kernel
-
-    def lay_out(self, pages: Tensor, shape: HeadShape) -> LayerCache:
-        return self._kernel.lay_out(pages, shape)
+    name = "torch"
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, batch: AttentionBatch, **rest: Any
+        self, query: Tensor, cache: LayerCache, table: Tensor, start: int, scoring: Scoring
     ) -> Tensor:
-        kernel: PagedAttention = self._kernel if batch.max_query_len == 1 else ReferenceAttention()
-        return kernel(query, key, value, cache, batch, **rest)
+        end = start + len(query)
+        seen = end - int(_first_seen(torch.tensor(start), scoring))
+        return _attend_cached(query[None], cache, table[None], table.new_full((1, 1), end), seen, scoring)[0]
+
+
+def _first_seen(positions: Tensor, scoring: Scoring) -> Tensor:
+    if scoring.window is None:
+        return torch.zeros_like(positions)
+    if scoring.chunked:
+        return positions - positions % scoring.window
+    return (positions + 1 - scoring.window).clamp(min=0)
+
+
+def _attend_cached(
+    query: Tensor,  # [rows, queries, heads, head_dim]: each sequence's last tokens
+    cache: LayerCache,
+    tables: Tensor,  # [rows, blocks]
+    ends: Tensor,  # [rows, 1]: the sequences' lengths
+    most_seen: int,  # positions, by any one sequence
+    scoring: Scoring,
+) -> Tensor:
+    width = query.shape[1]
+    own = ends - width + torch.arange(width, device=query.device)  # [rows, queries]
+    seen = _first_seen(own[:, :1], scoring) + torch.arange(most_seen, device=query.device)
+    # Past its end a sequence repeats its last slot: the next may hold NaN, which no mask hides.
+    keys, values = _gather(cache, tables, seen.minimum(ends - 1))
+    outputs, at_once = [], -(-_CHUNK_SCORES // most_seen)
+    for queries, positions in zip(query.split(at_once, dim=1), own.split(at_once, dim=1), strict=True):
+        querying, other = positions[:, None, :, None], seen[:, None, None]
+        visible = (_first_seen(querying, scoring) <= other) & (other <= querying)
+        outputs.append(_attend(queries, keys, values, visible, scoring))
+    return torch.cat(outputs, dim=1)
 
 
 def _group(starts: list[int], lengths: list[int]) -> list[list[int]]:
@@ -90,12 +101,16 @@ def _group(starts: list[int], lengths: list[int]) -> list[list[int]]:
     groups: list[list[int]] = []
     decoding: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        if starts[row + 1] - starts[row] > 1:
+        width = starts[row + 1] - starts[row]
+        if not width:
+            continue
+        if width > 1:
             groups.append([row])
         elif decoding and _can_share(len(decoding) + 1, lengths[decoding[0]], lengths[row]):
             decoding.append(row)
         else:
-            groups.append(decoding := [row])
+            decoding = [row]
+            groups.append(decoding)
     return groups
 
 
@@ -115,10 +130,9 @@ def _attend(
     keys: Tensor,
     values: Tensor,
     visible: Tensor,  # [rows, 1, queries, positions]
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
+    scoring: Scoring,
 ) -> Tensor:
+    scale, softcap, sinks = scoring.scale, scoring.softcap, scoring.sinks
     rows, queries, heads, _ = query.shape
     # A group's heads become further queries, so that no key is copied and CUDA can use a fused kernel.
     grouped = query.transpose(1, 2).reshape(rows, keys.shape[1], -1, keys.shape[3])

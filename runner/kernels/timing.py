@@ -1,6 +1,7 @@
 """Where there are two ways to compute something: check each on the operator's device, and time it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from runner.kernels.cuda.capture import GraphRecorder, Work
 
 logger = logging.getLogger(__name__)
 
-_ROUNDS = 5
+_ROUNDS = 3  # timed calls in a row
+_TURNS = 3  # that rivals take, so that a busy moment on the card harms each alike
 _TIE = 1.05  # Times within this ratio are a tie, or noise would choose.
 
 
@@ -29,12 +31,9 @@ class Trial:
     rival_seconds: float | None = None  # of what runs without it
 
     @classmethod
-    def judged(
-        cls, name: str, fault: str | None, seconds: float | None = None, rival_seconds: float | None = None
-    ) -> "Trial":
-        """Kept if it is right, and not clearly slower than its rival."""
-        is_slower = seconds and rival_seconds and seconds > _TIE * rival_seconds
-        return cls(name, not (fault or is_slower), fault, seconds, rival_seconds)
+    def judged(cls, name: str, fault: str | None) -> "Trial":
+        """Kept if it is right."""
+        return cls(name, not fault, fault)
 
     def __str__(self) -> str:
         if self.fault or not (self.seconds and self.rival_seconds):
@@ -57,15 +56,12 @@ def gathered_trials() -> Iterator[list[Trial]]:
         _trials.reset(token)
 
 
-def is_gathering() -> bool:
-    return _trials.get() is not None
-
-
-def report(trial: Trial, *, slower_level: int = logging.INFO) -> bool:
+def report(trial: Trial) -> bool:
     """Log `trial`, and return whether it is kept."""
-    level = logging.WARNING if trial.fault else logging.DEBUG if trial.kept else slower_level
+    level = logging.WARNING if trial.fault else logging.DEBUG
     logger.log(level, "Running %s %s: %s", "with" if trial.kept else "without", trial.name, trial)
-    if (trials := _trials.get()) is not None:
+    trials = _trials.get()
+    if trials is not None:
         trials.append(trial)
     return trial.kept
 
@@ -86,7 +82,6 @@ def raised(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
 
 
-@torch.inference_mode()
 def fastest(
     candidates: Mapping[str, Callable[[], Tensor]],
     expected: Tensor,
@@ -94,27 +89,42 @@ def fastest(
     *,
     replayed: bool = True,
 ) -> str | None:
-    """The name of the fastest candidate that gives `expected`, on its device; the earlier one in a tie.
+    """The winner of their `race`."""
+    return race(candidates, expected, tolerance, replayed=replayed)[0]
 
-    With `replayed`, a card's candidates are timed in a CUDA graph, as a decode step runs them.
+
+@torch.inference_mode()
+def race(
+    candidates: Mapping[str, Callable[[], Tensor]],
+    expected: Tensor,
+    tolerance: float,
+    *,
+    replayed: bool = True,
+) -> tuple[str | None, dict[str, float]]:
+    """The fastest candidate that gives `expected`, or the earlier one in a tie, and the seconds of each.
+
+    With `replayed`, a card's candidates are timed in a CUDA graph, as a step runs them.
     """
     faults = {name: mismatch(run, expected, tolerance) for name, run in candidates.items()}
-    right = [name for name, fault in faults.items() if not fault]
+    right: dict[str, Work] = {name: run for name, run in candidates.items() if not faults[name]}
     times: dict[str, float] = {}
-    for name in right if len(right) > 1 else ():
-        try:
-            run, device = candidates[name], expected.device
-            times[name] = seconds(
-                GraphRecorder(device)(run) if replayed and expected.is_cuda else run, device
-            )
-        except Exception as error:
-            faults[name] = raised(error)
-    right = [name for name in right if not faults[name]]
-    best = next((name for name in right if not times or times[name] <= _TIE * min(times.values())), None)
+    for turn in range(_TURNS if len(right) > 1 else 0):
+        for name in list(right):
+            try:
+                if turn == 0 and replayed and expected.is_cuda:
+                    right[name] = GraphRecorder(expected.device)(right[name])
+                times[name] = min(times.get(name, math.inf), seconds(right[name], expected.device))
+            except Exception as error:
+                faults[name] = raised(error)
+                del right[name]
+                times.pop(name, None)
+
+    good_enough = _TIE * min(times.values(), default=0)
+    best = next((name for name in right if times.get(name, 0) <= good_enough), None)
     for name, fault in faults.items():
         rival = min((each for other, each in times.items() if other != name), default=None)
-        report(Trial(name, name == best, fault, times.get(name), rival), slower_level=logging.DEBUG)
-    return best
+        report(Trial(name, name == best, fault, times.get(name), rival))
+    return best, times
 
 
 def seconds(work: Work, device: torch.device, first: torch.device | None = None) -> float:

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -13,15 +13,14 @@ import torch
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError, summary
 from runner.kernels.cut import Cut, reference_cut
-from runner.kernels.paged import PagedAttention
+from runner.kernels.paged import PagedAttention, chunk_kernel_name
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
-from runner.kernels.reference import DecodeOnly, ReferenceAttention
-from runner.kernels.timing import Trial, is_gathering, report
+from runner.kernels.reference import ReferenceAttention
+from runner.kernels.timing import Trial, report
 from runner.model.interface import Executor
 from runner.model.kernel_checks import (
     attention_fault,
     cut_beats_reference,
-    prompts_favour_reference,
     recurrence_fault,
 )
 from runner.model.padded.executor import PaddedExecutor
@@ -32,6 +31,7 @@ from runner.model.paged.layers import AttentionLayer, Layer, NotPageableError, R
 from runner.model.paged.seams import counts_cached_tokens
 from runner.model.paged.survey import survey_layers
 from runner.model.probe import Probe
+from runner.model.step_limits import step_limits
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
@@ -49,17 +49,22 @@ class PagedBackend:
 
     @property
     def names(self) -> list[str]:
-        names = (
-            f"{self.kernels[layer.device.type].attention.name} attention"
-            if isinstance(layer, AttentionLayer)
-            else f"{self.kernels[layer.device.type].recurrences.name} recurrences"
-            for layer in self.layers
-        )
-        return sorted(set(names), key=lambda name: name.split()[::-1])
+        names = set()
+        for layer in self.layers:
+            kernels = self.kernels[layer.device.type]
+            if isinstance(layer, RecurrentLayer):
+                names.add(f"{kernels.recurrences.name} recurrences")
+                continue
+            names.add(f"{kernels.attention.name} attention")
+            chunk_choice = kernels.attention_for(layer).chunk_choice
+            if chunk_choice:
+                names.add(chunk_kernel_name(chunk_choice.kernel))
+        return sorted(names, key=lambda name: name.split()[::-1])
 
     @property
     def is_native(self) -> bool:
-        return not any(name.startswith("reference") for name in self.names)
+        """Whether no layer runs on a reference kernel."""
+        return not any(self._runs_on_reference(layer) for layer in self.layers)
 
     @property
     def uses_triton(self) -> bool:
@@ -79,6 +84,12 @@ class PagedBackend:
 
     def executor(self, model: Any, layout: CacheLayout, threads: int) -> PagedExecutor:
         return PagedExecutor(model, KVCache(self.layers, self.groups, self.kernels, layout), threads)
+
+    def _runs_on_reference(self, layer: Layer) -> bool:
+        kernels = self.kernels[layer.device.type]
+        if isinstance(layer, RecurrentLayer):
+            return isinstance(kernels.recurrences, ReferenceRecurrences)
+        return isinstance(kernels.attention, ReferenceAttention)
 
 
 @dataclass(frozen=True)
@@ -130,12 +141,9 @@ def choose_backend(
             return paged
         except NotPageableError as error:
             obstacle = str(error)
-    # Such a layer would count a neighbour's padding, but only further in than the probe goes.
-    may_pad = not any(map(counts_cached_tokens, model.modules()))
-    for backend in (
-        PaddedBackend(batches, chunks) for batches in {may_pad: 0, False: 0} for chunks in (True, False)
-    ):
-        if (fault := backend_fault(model, backend, probe, threads)) is None:
+    for backend in _padded_backends(model):
+        fault = backend_fault(model, backend, probe, threads)
+        if fault is None:
             logger.info("Falling back to %s with the model's own cache: %s", backend.names[0], obstacle)
             return backend
     advice = (
@@ -152,6 +160,16 @@ def choose_cut(gpus: Sequence[int], vocab: int, options: LoadOptions) -> Cut:
     return reference_cut
 
 
+def _padded_backends(model: Any) -> Iterator[PaddedBackend]:
+    """The fastest first."""
+    # Such a layer would count a neighbour's padding, but only further in than the probe goes.
+    if not any(map(counts_cached_tokens, model.modules())):
+        yield PaddedBackend(batches=True, chunks=True)
+        yield PaddedBackend(batches=True, chunks=False)
+    yield PaddedBackend(batches=False, chunks=True)
+    yield PaddedBackend(batches=False, chunks=False)
+
+
 def _survey(model: Any, undo: ExitStack) -> list[Layer]:
     try:
         return survey_layers(model, undo)
@@ -165,38 +183,56 @@ def _paged_backend(
     model: Any, layers: list[Layer], probe: Probe, options: LoadOptions, threads: int, context: int
 ) -> PagedBackend:
     kernels = {}
-    for kind in {layer.device.type for layer in layers}:
-        own = [layer for layer in layers if layer.device.type == kind]
-        kernels[kind] = Kernels(_checked_attention(own, options), _checked_recurrences(own, options))
+    for device_type in {layer.device.type for layer in layers}:
+        own = [layer for layer in layers if layer.device.type == device_type]
+        attention = _checked_attention(own, options)
+        has_rivals = device_type == "cuda" and attention is not _REFERENCE.attention
+        tuned = _tuned_attention(own, options, context) if has_rivals else {}
+        kernels[device_type] = Kernels(attention, _checked_recurrences(own, options), tuned)
     backend = PagedBackend(layers, group_layers(layers, context), kernels)
-    fault = backend_fault(model, backend, probe, threads)
-    if (
-        fault
-        and backend.names != (reference := replace(backend, kernels=dict.fromkeys(kernels, _REFERENCE))).names
-    ):
-        fast, native_fault, backend = " and ".join(backend.names), fault, reference
-        if (fault := backend_fault(model, backend, probe, threads)) is None:
-            _passes(fast, [f"inside the model {native_fault}"])
+    native_fault = backend_fault(model, backend, probe, threads)
+    if native_fault is None:
+        return backend
+
+    reference = replace(backend, kernels=dict.fromkeys(kernels, _REFERENCE))
+    is_another = reference.names != backend.names
+    fault = backend_fault(model, reference, probe, threads) if is_another else native_fault
     if fault:
         raise NotPageableError(f"on the paged path {fault}")
-    return backend
+    report(Trial.judged(" and ".join(backend.names), f"inside the model {native_fault}"))
+    return reference
+
+
+def _attention_kinds(layers: list[Layer]) -> set[AttentionLayer]:
+    return {layer.kind for layer in layers if isinstance(layer, AttentionLayer)}
 
 
 def _checked_attention(layers: list[Layer], options: LoadOptions) -> PagedAttention:
-    kinds = {replace(layer, repeats=None) for layer in layers if isinstance(layer, AttentionLayer)}
+    kinds = _attention_kinds(layers)
     if not kinds or any(layer.device.type == "cpu" and layer.dtype != torch.float32 for layer in kinds):
         return _REFERENCE.attention
-    if (kernel := native_attention(layers[0].device.type, options)) is None:
+    kernel = native_attention(layers[0].device.type, options)
+    if kernel is None:
         return _REFERENCE.attention
     faults = (attention_fault(kernel, layer, options.block_size) for layer in kinds)
-    if not _passes(f"{kernel.name} attention", faults):
-        return _REFERENCE.attention
-    on_cards = [layer for layer in kinds if layer.device.type == "cuda"]
-    oldest = min(on_cards, key=lambda layer: torch.cuda.get_device_capability(layer.device), default=None)
-    is_in_doubt = oldest and (is_gathering() or torch.cuda.get_device_capability(oldest.device) < (8, 0))
-    if oldest and is_in_doubt and prompts_favour_reference(kernel, oldest, options.block_size):
-        return DecodeOnly(kernel)
-    return kernel
+    return kernel if _passes(f"{kernel.name} attention", faults) else _REFERENCE.attention
+
+
+def _tuned_attention(
+    layers: list[Layer], options: LoadOptions, context: int
+) -> dict[AttentionLayer, PagedAttention]:
+    """For the kinds of layer on a GPU whose long prompts one of torch's kernels reads faster."""
+    from runner.kernels.cuda.attention import TritonAttention  # These import Triton.
+    from runner.model.chunk_choice import choose_chunk_kernel
+
+    tuned: dict[AttentionLayer, PagedAttention] = {}
+    step_tokens = step_limits(options, on_gpu=True).tokens
+    for layer in _attention_kinds(layers):
+        with suppress(torch.OutOfMemoryError):
+            choice = choose_chunk_kernel(layer, options.block_size, step_tokens, context)
+            if choice:
+                tuned[layer] = TritonAttention(choice)
+    return tuned
 
 
 def _checked_recurrences(layers: list[Layer], options: LoadOptions) -> Recurrences:

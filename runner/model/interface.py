@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,16 +17,23 @@ from runner.kernels.cut import Cut, reference_cut
 from runner.status import ModelInfo
 
 
+class StepOutput(NamedTuple):
+    """A row for each of the spans' outputs, in float32. The tensors are the caller's to keep."""
+
+    logits: Tensor  # [outputs, vocab]
+    hidden_states: Tensor | None = None  # [outputs, hidden], as the output layer reads them, if wanted
+
+
 class Executor(Protocol):
     """Runs steps, over a paged cache or in padded batches. Only the engine's thread calls it."""
 
     meter: Meter  # says what a span will cost
     private: PrivateCaches
 
-    def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
-        """Return float32 logits, [sum of the spans' outputs, vocab], that are the caller's to keep.
+    def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
+        """Run one forward pass, or on a GPU queue it.
 
-        On a device this only queues the pass. `drawn` holds the ids that the plan's placeholders stand for.
+        `drawn` holds the ids that the plan's placeholders stand for.
         A plan that raised may be run again, whole or in parts.
         """
 

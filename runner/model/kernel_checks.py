@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout
-from runner.engine.plan import Span
 from runner.kernels.cut import TRITON_CUT, Cut, reference_cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
@@ -17,7 +16,7 @@ from runner.model.paged.collator import collate
 from runner.model.paged.layers import AttentionLayer, RecurrentLayer
 from runner.model.probe import probe_steps, spread
 
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _CONTEXT = 1100  # long enough for a kernel to split it
 _WINDOW = 50
 _RECURRENT_TOKENS = 12
@@ -28,30 +27,7 @@ _CUT_TOLERANCE = 0.05  # one kept token in 400: rounding may move a cut past a f
 def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> str | None:
     """Why `kernel` differs from the reference for such a layer; None if it agrees."""
     expected = _attend(ReferenceAttention(), layer, block_size)
-    return mismatch(partial(_attend, kernel, layer, block_size), expected, _TOLERANCE[layer.dtype])
-
-
-@torch.inference_mode()
-def prompts_favour_reference(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> bool:
-    """Time both on a prompt. Before Ampere, torch's attention has tensor cores and Triton's has none."""
-    shape, layout = layer.shape, CacheLayout(-(-_CONTEXT // block_size), block_size)
-    pages = reserve((layout.blocks + 1, block_size * shape.size), layer.dtype, layer.device)
-    prompt = Span.of(0, [0] * _CONTEXT, 0, _CONTEXT, range(layout.blocks), outputs=1)
-    cache, batch = kernel.lay_out(pages, shape), collate([prompt], layout).batches[0].to(layer.device)
-    size, generator = (
-        (_CONTEXT, layer.heads + shape.kv_heads, shape.key_dim),
-        torch.Generator().manual_seed(0),
-    )
-    query, key = torch.randn(size, generator=generator).to(pages).split([layer.heads, shape.kv_heads], dim=1)
-    inputs = query, key, key[..., : shape.value_dim], cache, batch
-    ways = {
-        f"{each.name} attention for a prompt": partial(
-            each, *inputs, scale=layer.scale, softcap=layer.softcap
-        )
-        for each in (kernel, ReferenceAttention())
-    }
-    name, reference = list(ways.items())[-1]
-    return fastest(ways, reference(), _TOLERANCE[layer.dtype], replayed=False) == name
+    return mismatch(partial(_attend, kernel, layer, block_size), expected, TOLERANCE[layer.dtype])
 
 
 @torch.inference_mode()
@@ -73,7 +49,7 @@ def cut_beats_reference(kernel: Cut, vocab: int, device: torch.device) -> bool:
 
 def recurrence_fault(kernel: Recurrences, layer: RecurrentLayer) -> str | None:
     expected = _recur(ReferenceRecurrences(), layer)
-    return mismatch(partial(_recur, kernel, layer), expected, _TOLERANCE[torch.float32])
+    return mismatch(partial(_recur, kernel, layer), expected, TOLERANCE[torch.float32])
 
 
 @torch.inference_mode()
@@ -86,23 +62,20 @@ def _attend(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> T
     def random(*size: int) -> Tensor:
         return torch.randn(size, generator=generator).to(layer.device, layer.dtype)
 
-    settings = {
-        "scale": 2 * shape.key_dim**-0.5,
-        "window": layer.window and min(layer.window.size, _WINDOW),
-        "chunked": bool(layer.window and layer.window.chunked),
-        "softcap": layer.softcap,
-        "sinks": 6 + random(layer.heads) if layer.has_sinks else None,
-    }
+    scoring = layer.scoring(6 + random(layer.heads) if layer.has_sinks else None)
+    scoring = scoring._replace(
+        scale=2 * shape.key_dim**-0.5, window=scoring.window and min(scoring.window, _WINDOW)
+    )
     outputs = []
     for number, spans in enumerate(probe_steps([0] * _CONTEXT, [0] * 21, layout.blocks // 2, _CONTEXT - 70)):
-        batch = collate(spans, layout).batches[0].to(layer.device)
-        key = random(len(batch.slots), shape.kv_heads, shape.key_dim)
+        (batch,) = collate(spans, layout, layer.device).batches
+        key = random(len(batch.slot_mapping), shape.kv_heads, shape.key_dim)
         value = key[..., : shape.value_dim] if shape.latent else random(*key.shape[:2], shape.value_dim)
         if number == 0:
-            blocks, offsets = batch.slots // block_size, batch.slots % block_size
+            blocks, offsets = batch.slot_mapping // block_size, batch.slot_mapping % block_size
             cache.keys[blocks, :, offsets], cache.values[blocks, :, offsets] = key, value
             continue
-        output = kernel(random(len(key), layer.heads, shape.key_dim), key, value, cache, batch, **settings)
+        output = kernel(random(len(key), layer.heads, shape.key_dim), key, value, cache, batch, scoring)
         # Only the last rows, so that the long chunk does not drown the single tokens.
         outputs += [output[: span.width][-4:].flatten(1) for span in spans[:1]] + [output[-1:].flatten(1)]
     return torch.cat(outputs)

@@ -15,7 +15,7 @@ from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import ModelLoadError, RunnerError, summary
 from runner.model.backends import native_attention
 from runner.model.draft import DraftPlan
-from runner.model.loading import plan_whole
+from runner.model.local import plan_whole
 from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.placement import describe_map
 from runner.model.parallel.launch import Seat

@@ -32,6 +32,6 @@ def filled_in(token_ids: Tensor, drawn: Tensor | None) -> Tensor:
     return torch.where(token_ids < 0, drawn[(~token_ids).clamp_(min=0)], token_ids)
 
 
-def callers_own(logits: Tensor) -> Tensor:
+def callers_own(rows: Tensor, *, copy: bool = False) -> Tensor:
     """As float32 that the caller may change in place, which outside inference mode takes a copy."""
-    return logits.to(torch.float32, copy=not torch.is_inference_mode_enabled())
+    return rows.to(torch.float32, copy=copy or not torch.is_inference_mode_enabled())

@@ -11,7 +11,7 @@ from runner.engine.cache.layout import CacheLayout, StateSlots, Table, Window
 from runner.engine.plan import Plan, Span
 from runner.errors import ModelLoadError, summary
 from runner.kernels.timing import mismatch
-from runner.model.interface import Executor
+from runner.model.interface import Executor, StepOutput
 from runner.model.paged.executor import PagedExecutor
 from runner.model.passes import input_device
 from runner.model.precision import Precision
@@ -22,6 +22,9 @@ _EXACT, _DEQUANTISED, _ROUNDED, _QUANTISED = 2e-3, 0.02, 0.12, 0.25
 
 _PROBE_TOKENS = 40
 _STATE_SLOTS = 4  # each sequence writes two by turns
+_OUTPUTS = 4  # of a prompt
+
+RunStep = Callable[[Sequence[Span]], StepOutput]
 
 
 class Probe:
@@ -38,11 +41,10 @@ class Probe:
         self._block_size, self._blocks_each = block_size, -(-length // block_size)
         self._tolerance = tolerance
         self._steps = probe_steps(long, short, self._blocks_each)
-        alone = [_own_logits(model, tokens) for tokens in (long, short)]
-        spans = [span for step in self._steps for span in step]
-        self._expected = torch.cat([alone[span.key][span.end - span.outputs : span.end] for span in spans])
-        self.vocab_size = self._expected.shape[1]
-        self.is_float32 = self._expected.dtype == torch.float32
+        self._long = long
+        self._alone = [_own_logits(model, tokens) for tokens in (long, short)]
+        self.vocab_size = self._alone[0].shape[1]
+        self.is_float32 = self._alone[0].dtype == torch.float32
 
     def layout(
         self, windows: tuple[Window | None, ...] = (None,), *, has_states: bool = False
@@ -53,27 +55,37 @@ class Probe:
 
     def fault(self, executor: Executor) -> str | None:
         """Why `executor`, whose cache is no smaller than `layout`, cannot be trusted; None if it can."""
+        steps = [self._spans(executor, turn) for turn in range(len(self._steps))]
         try:
-            plans = (Plan(self._spans(executor, turn)) for turn in range(len(self._steps)))
-            return _fault(
-                lambda: torch.cat(list(map(executor.forward, plans))), self._expected, self._tolerance
-            )
+            return self._steps_fault(lambda spans: executor.forward(Plan(spans)), steps)
         finally:
             executor.private.forget(0)
             executor.private.forget(1)
 
-    def crowd_fault(self, executor: Executor, sizes: list[int]) -> str | None:
-        """`fault`, then the last step again with its two spans repeated to each size. For a paged cache."""
-        fault, last = self.fault(executor), self._spans(executor, len(self._steps) - 1)
-        for size in sizes:
-            picks = [row % 2 for row in range(size)]
-            run = partial(executor.forward, Plan([last[pick] for pick in picks]))
-            fault = fault or _fault(run, self._expected[-2:][picks], self._tolerance)
-        return fault
+    def streams_fault(self, executor: PagedExecutor, run: RunStep, streams: int) -> str | None:
+        """After `fault`: whether `run` gets the last step right, with its two spans repeated to that many."""
+        last = self._spans(executor, len(self._steps) - 1)
+        return self._steps_fault(run, [[last[row % 2] for row in range(streams)]])
 
-    def step(self, executor: Executor) -> Callable[[], Tensor]:
+    def prompt_fault(self, executor: PagedExecutor, run: RunStep, most_tokens: int) -> str | None:
+        """Whether `run` gets a step with one prompt right."""
+        width = min(len(self._long), most_tokens)
+        (table,) = self._steps[0][0].tables
+        span = Span.of(0, self._long, 0, width, table.blocks, outputs=min(_OUTPUTS, width))
+        return self._steps_fault(run, [[spread(span, executor.cache.layout)]])
+
+    def step(self, executor: Executor) -> Callable[[], StepOutput]:
         """A small step that can be run again and again."""
         return partial(executor.forward, Plan(self._spans(executor, 0)))
+
+    def _steps_fault(self, run: RunStep, steps: list[list[Span]]) -> str | None:
+        spans = [span for step in steps for span in step]
+        expected = torch.cat([self._alone[span.key][span.end - span.outputs : span.end] for span in spans])
+
+        def actual() -> Tensor:
+            return _centred(torch.cat([run(step).logits for step in steps]))
+
+        return mismatch(actual, _centred(expected), self._tolerance)
 
     def _spans(self, executor: Executor, turn: int) -> list[Span]:
         if isinstance(executor, PagedExecutor):
@@ -110,13 +122,8 @@ def probe_steps(
     steps: list[list[Span]] = [[], [], []]
     for key, tokens in enumerate((long, short)):
         for spans, start, stop in zip(steps, cuts[key], cuts[key][1:], strict=False):
-            spans.append(Span.of(key, tokens, start, stop, tables[key], outputs=min(4, stop - start)))
+            spans.append(Span.of(key, tokens, start, stop, tables[key], outputs=min(_OUTPUTS, stop - start)))
     return steps
-
-
-def _fault(run: Callable[[], Tensor], expected: Tensor, tolerance: float) -> str | None:
-    """How the rows that `run` gives differ from those expected; None if they are within `tolerance`."""
-    return mismatch(lambda: _centred(run()), _centred(expected), tolerance)
 
 
 def _centred(rows: Tensor) -> Tensor:

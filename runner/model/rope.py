@@ -4,17 +4,21 @@ transformers picks the frequencies from the largest position in the batch, so on
 its neighbours' logits, and the first chunks of a long prompt would be rotated as if it were short.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.engine.plan import Plan, Span
-from runner.model.interface import Executor, ExecutorWrapper
+from runner.engine.plan import Plan, Span, wants_hidden_states
+from runner.model.interface import Executor, ExecutorWrapper, StepOutput
+from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.passes import input_device
 
 
@@ -58,32 +62,69 @@ def _rope_settings(config: Any) -> list[tuple[str, dict[str, Any]]]:
     return [(settings.get("rope_type", ""), settings) for settings in nested or [parameters]]
 
 
+@dataclass(frozen=True)
+class RopeSteering:
+    """The rotary modules pick their frequencies as if the batch also held `last_position`."""
+
+    scaling: RopeScaling
+    last_position: Tensor  # [1, 1]; a tensor, so that a CUDA graph sees it change
+
+
+def steer_rope(model: Any, context: int) -> RopeSteering | None:
+    """Take the choice of frequencies from the model's rotary modules. None if there is none to make."""
+    scaling = rope_scaling(model.config.get_text_config())
+    if scaling is None:
+        return None
+    modules = [module for module in model.modules() if hasattr(module, "rope_type")]
+    for_good = ExitStack()
+    if context <= scaling.switch:
+        # The decorator that chooses reads the positions on the host, which no CUDA graph can.
+        for module in modules:
+            replace_forward(module, MethodType(inspect.unwrap(type(module).forward), module), for_good)
+        return None
+    last_position = torch.zeros((1, 1), dtype=torch.int64, device=input_device(model))
+    for module in modules:
+        replace_forward(
+            module, partial(_rotate, own_forward(module), last_position, scaling.dynamic), for_good
+        )
+    return RopeSteering(scaling, last_position)
+
+
 class RopeGroups(ExecutorWrapper):
     """An `Executor` that gives each group of sequences with the same frequencies a pass of its own."""
 
-    def __init__(self, executor: Executor, model: Any, scaling: RopeScaling) -> None:
+    def __init__(self, executor: Executor, steering: RopeSteering) -> None:
         super().__init__(executor)
-        self._scaling = scaling
-        # A tensor, so that a captured CUDA graph sees it change.
-        self._last = torch.zeros((1, 1), dtype=torch.int64, device=input_device(model))
-        for module in model.modules():
-            if hasattr(module, "rope_type"):
-                module.forward = partial(_rotate, module.forward, self._last, scaling.dynamic)
+        self._steering = steering
 
-    def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
+    def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
         groups: dict[int, list[Span]] = defaultdict(list)
         for span in plan.spans:
-            groups[self._scaling.last_position(span)].append(span)
+            groups[self._steering.scaling.last_position(span)].append(span)
         if len(groups) == 1:
-            self._last.fill_(next(iter(groups)))
+            self._steering.last_position.fill_(next(iter(groups)))
             return self._executor.forward(plan, drawn)
 
+        is_wanted = wants_hidden_states(plan.spans)
         logits: dict[int, Tensor] = {}
-        for last, spans in groups.items():
-            self._last.fill_(last)
-            rows = self._executor.forward(Plan(spans), drawn).split([span.outputs for span in spans])
-            logits.update(zip((span.key for span in spans), rows, strict=True))
-        return torch.cat([logits[span.key] for span in plan.spans])
+        hidden_states: dict[int, Tensor] = {}
+        for last_position, spans in groups.items():
+            self._steering.last_position.fill_(last_position)
+            spans = [span._replace(wants_hidden_states=is_wanted) for span in spans]
+            output = self._executor.forward(Plan(spans), drawn)
+            logits |= _by_sequence(output.logits, spans)
+            if output.hidden_states is not None:
+                hidden_states |= _by_sequence(output.hidden_states, spans)
+        return StepOutput(_in_order(logits, plan), _in_order(hidden_states, plan) if hidden_states else None)
+
+
+def _by_sequence(rows: Tensor, spans: list[Span]) -> dict[int, Tensor]:
+    parts = rows.split([span.outputs for span in spans])
+    return {span.key: part for span, part in zip(spans, parts, strict=True)}
+
+
+def _in_order(parts: dict[int, Tensor], plan: Plan) -> Tensor:
+    return torch.cat([parts[span.key] for span in plan.spans])
 
 
 def _rotate(

@@ -72,7 +72,6 @@ def test_an_exact_copy_is_always_right_when_sampling_too(always, tiny_model):
 
 
 def test_on_a_card_the_draft_replays_graphs_and_replies_are_the_same(always, cards, monkeypatch, tiny_model):
-    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", (2, 8))
     settings, options = (
         [greedy(12), replace(SAMPLED, max_tokens=12)],
         OPTIONS | {"max_num_batched_tokens": 32},

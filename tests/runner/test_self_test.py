@@ -23,18 +23,18 @@ def test_with_no_model_it_checks_every_form_of_weights_on_random_ones():
     findings = {finding.name: finding for finding in run_self_test()}
     assert all(finding.ok for finding in findings.values())
     assert {f"cpu {case}: replies" for case in ("dense", "int8", "int4", "nf4", "experts")} <= findings.keys()
-    assert "ms against" in findings["cpu dense: fused decoder layers"].detail
+    assert "times plain torch's, with native attention" in findings["cpu dense: replies"].detail
+    assert findings["cpu dense: fused decoder layers"].ok
 
 
 def test_a_wrong_kernel_is_named_and_the_other_paths_still_pass(cards, tiny_model, monkeypatch):
     cards(Card(), Card())
-    rotate = STAND_INS["_rotate"]
+    store = STAND_INS["store"]
 
-    def wrong_inside_a_model(**arguments):
-        rotate(**arguments)
-        arguments["output"].mul_(1 if arguments["output"].shape[1] == 3 else -0.5)
+    def rotating_wrongly(**arguments):
+        store(**arguments | {"sin": None if arguments["sin"] is None else -arguments["sin"]})
 
-    monkeypatch.setitem(STAND_INS, "_rotate", wrong_inside_a_model)
+    monkeypatch.setitem(STAND_INS, "store", rotating_wrongly)
     flags = ["--pipeline-parallel-size=2", "--max-num-seqs=4", "--max-model-len=64", "--dtype=float32"]
     result = CliRunner().invoke(cli, ["check", "--self-test", str(tiny_model), *flags])
     lines = result.output.splitlines()
@@ -46,7 +46,7 @@ def test_a_wrong_kernel_is_named_and_the_other_paths_still_pass(cards, tiny_mode
         "cuda:1: sampling",
         "model: direct handover",
         "model: triton top-p",
-        "model: CUDA graphs",
+        "model: CUDA graphs for prompts",
         "model: replies",
     ):
         assert any(line.startswith(f"ok    {name}  ") for line in lines), name

@@ -1,4 +1,4 @@
-"""Block hashes. Each covers every token up to its block's end, so equal hashes mean equal prefixes."""
+"""Block hashes. Each covers every input up to its block's end, so equal hashes mean equal prefixes."""
 
 import hashlib
 from array import array
@@ -14,8 +14,10 @@ def hash_blocks(sequence: Sequence, length: int, block_size: int) -> int:
     while len(hashes) < count:
         start = len(hashes) * block_size
         parent = hashes[-1] if hashes else _root_hash(sequence.salt, sequence.long_rope)
-        tokens = array("i", sequence.tokens[start : start + block_size])
-        hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        contents = array("i", sequence.tokens[start : start + block_size]).tobytes()
+        if sequence.request_inputs is not None:
+            contents += sequence.request_inputs.digest(start, start + block_size)
+        hashes.append(hashlib.sha256(parent + contents).digest())
     return count
 
 

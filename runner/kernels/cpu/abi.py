@@ -35,7 +35,7 @@ class Groups(Structure):
 
 class Batch(Structure):
     _fields_ = (
-        *_fields(c_void_p, "slots query_starts context_lens block_tables"),
+        *_fields(c_void_p, "slot_mapping query_starts context_lens block_tables"),
         *_fields(c_int64, "tokens sequences table_width"),
     )
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.cpu import abi
-from runner.kernels.paged import AttentionBatch, HeadShape, LayerCache
+from runner.kernels.paged import AttentionBatch, ChunkChoice, HeadShape, LayerCache, Rotation, Scoring
 
 
 class NativeCache(LayerCache):
@@ -15,6 +15,7 @@ class NativeAttention:
     """Serves float32 of any block size and head size."""
 
     name = "native"
+    chunk_choice: ChunkChoice | None = None
 
     def __init__(self, library: abi.Library) -> None:
         self._library = library
@@ -38,13 +39,12 @@ class NativeAttention:
         value: Tensor,
         cache: LayerCache,
         batch: AttentionBatch,
-        *,
-        scale: float,
-        window: int | None = None,
-        chunked: bool = False,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
+        scoring: Scoring,
+        rotation: Rotation | None = None,
     ) -> Tensor:
+        if rotation is not None:
+            query, key = rotation.apply(query, key)
+        scale, window, chunked, softcap, sinks = scoring
         (tokens, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
         fits = key.shape == (len(value), kv_heads, key_dim) and len(key) == tokens and not heads % kv_heads
         if not fits or (sinks is not None and sinks.numel() != heads):
@@ -75,8 +75,10 @@ def bind_cache(attention: abi.Attention, cache: LayerCache) -> None:
 
 
 def native_batch(batch: AttentionBatch, tokens: int) -> abi.Batch:
-    if batch.slots.shape != (tokens,):
-        raise ValueError(f"the batch has slots for {len(batch.slots)} tokens, not {tokens}")
+    if batch.slot_mapping.shape != (tokens,):
+        raise ValueError(f"the batch has slots for {len(batch.slot_mapping)} tokens, not {tokens}")
     tables = (batch.query_starts, batch.context_lens, batch.block_tables)
     addresses = [abi.address(table, torch.int32) for table in tables]
-    return abi.Batch(abi.address(batch.slots, torch.int64), *addresses, tokens, *batch.block_tables.shape)
+    return abi.Batch(
+        abi.address(batch.slot_mapping, torch.int64), *addresses, tokens, *batch.block_tables.shape
+    )

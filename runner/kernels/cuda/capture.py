@@ -49,6 +49,7 @@ class GraphRecorder:
         first = self._streams[0].device
         self._synchronize()
         with ExitStack() as stack:
+            stack.callback(self._synchronize)  # also if `work` fails, with launches left on these streams
             for stream in reversed(self._streams):
                 stack.enter_context(torch.cuda.stream(stream))
             stack.enter_context(torch.cuda.device(first))

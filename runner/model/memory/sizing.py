@@ -1,55 +1,30 @@
-"""Size a step and the cache from the memory that the weights have left."""
+"""Sizes the cache from the memory that the weights have left."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from runner.engine.cache.layout import CacheLayout, Window
-from runner.engine.pacing import MAX_SCORED_ROWS
-from runner.engine.plan import Plan, Span
 from runner.errors import ModelLoadError
-from runner.kernels.transfer import Mark
 from runner.model.backends import PaddedBackend, PagedBackend
-from runner.model.interface import Executor
 from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
-from runner.model.probe import spread
 from runner.model.resources import size_text
+from runner.model.step_limits import StepLimits
 from runner.options import LoadOptions
-from runner.params import SamplingParams
-from runner.sampling.logprobs import logprob_table
-from runner.sampling.rules import TokenRules
-from runner.sampling.sampler import Draws, Pick
-from runner.sampling.state import SamplingState
 
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _CPU_CACHE_BYTES = 4 * 2**30  # or half of what is left, if that is less: the host has other tenants
-_COSTLIEST = SamplingParams(top_p=0.9, top_k=50, typical_p=0.9, repetition_penalty=1.1, logprobs=20)
 # Past what the running sequences can fill, a cache only keeps old prefixes; this many tokens are plenty.
 _PREFIX_TOKENS = 65_536
 _FEWEST_STATES = 4
 _MORE_ROOM = "raise KV_CACHE_BYTES if it is set, or else MAX_MEMORY or GPU_MEMORY_UTILIZATION"
 _PADDED_COPIES = 4  # a padded step holds the cache twice, and as much again in padding
-
-
-@dataclass(frozen=True)
-class StepLimits:
-    """The most that one step may hold."""
-
-    tokens: int
-    sequences: int
-
-
-def step_limits(options: LoadOptions, on_gpu: bool) -> StepLimits:
-    default = max(_STEP_TOKENS["cuda" if on_gpu else "cpu"], options.max_num_seqs)
-    tokens = options.max_num_batched_tokens or default
-    return StepLimits(tokens, min(options.max_num_seqs, tokens))
 
 
 def token_bytes(backend: PagedBackend | PaddedBackend, load_plan: LoadPlan) -> dict[torch.device, int]:
@@ -65,67 +40,6 @@ def cpu_room(load_plan: LoadPlan, weight_bytes: int, options: LoadOptions) -> di
     """The bytes that a cache on the CPU may take. An operator's own map may keep the weights elsewhere."""
     left = load_plan.budgets["cpu"] - (0 if options.device_map else weight_bytes)
     return {_CPU: left if options.kv_cache_bytes else min(left // 2, _CPU_CACHE_BYTES)}
-
-
-def gpu_rooms(
-    executor: Executor, plan: Plan, budgets: Mapping[int, int], free_at_start: Mapping[int, int]
-) -> dict[torch.device, int]:
-    """Run `plan`, and return what each budget has left at that step's peak."""
-    for gpu in budgets:
-        torch.cuda.reset_peak_memory_stats(gpu)
-    try:
-        logits_device, logits_bytes = _rehearse(executor, plan)
-    except torch.OutOfMemoryError as error:
-        raise ModelLoadError(
-            "the weights leave no room for a full step; "
-            "lower MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS or MAX_MODEL_LEN"
-        ) from error
-    for span in plan.spans:
-        executor.private.forget(span.key)
-    torch.cuda.empty_cache()
-
-    rooms = {}
-    for gpu, budget in budgets.items():
-        step = torch.cuda.max_memory_allocated(gpu) - torch.cuda.memory_allocated(gpu)
-        step += logits_bytes * (logits_device.index == gpu)  # the step before's, which are still held
-        held = free_at_start[gpu] - torch.cuda.mem_get_info(gpu)[0]  # also what libraries took
-        rooms[torch.device("cuda", gpu)] = budget - held - step
-        logger.info("cuda:%d holds %s, and a full step takes %s", gpu, size_text(held), size_text(step))
-    return rooms
-
-
-@torch.inference_mode()
-def _rehearse(executor: Executor, plan: Plan) -> tuple[torch.device, int]:
-    """Run a step, score its prompt and draw in the costliest way. Returns its logits' device and size."""
-    logits = executor.forward(plan).nan_to_num_()
-    scored = logits[:MAX_SCORED_ROWS]
-    logprob_table(scored, scored.argmax(1), _COSTLIEST.logprobs or 0)
-    rules = TokenRules(_COSTLIEST, prompt=(0,), end_tokens=frozenset(), token_limit=logits.shape[1])
-    rows = reversed(range(len(plan.spans)))  # out of order, so that they are gathered first
-    Draws(logits, [Pick(SamplingState(rules, seed=0, index=0), row) for row in rows])
-    Mark(logits.device).wait()
-    return logits.device, logits.nbytes
-
-
-def most_cached(costs: Mapping[torch.device, int]) -> int:
-    """The tokens that all the GPUs' free memory would hold: no context can be longer."""
-    torch.cuda.empty_cache()
-    gpus = {device: cost for device, cost in costs.items() if device.type == "cuda"}
-    return min((torch.cuda.mem_get_info(gpu)[0] // cost + 1 for gpu, cost in gpus.items()), default=1)
-
-
-def largest_plan(limits: StepLimits, context: int, layout: CacheLayout) -> Plan:
-    """A step with the most tokens, sequences and logits, at the longest context, in the first blocks."""
-    tokens, blocks = [0] * context, [0] * layout.blocks_for(context)
-    spans: list[Span] = []
-    left, scored = limits.tokens, MAX_SCORED_ROWS
-    for key in range(limits.sequences):
-        width = min(context, left - (limits.sequences - key - 1))
-        stop = width if key else context
-        outputs = min(width, 1 + scored)
-        spans.append(spread(Span.of(key, tokens, stop - width, stop, blocks, outputs), layout))
-        left, scored = left - width, scored - (outputs - 1)
-    return Plan(spans)
 
 
 def cache_layout(

@@ -12,6 +12,7 @@ from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter, Work
 from runner.engine.plan import Plan, Span
+from runner.model.interface import StepOutput
 from runner.model.padded.cache import cache_row, join_caches
 from runner.model.padded.snapshots import Snapshots
 from runner.model.passes import callers_own, computing, filled_in, input_device
@@ -55,7 +56,7 @@ class PaddedMeter(Meter):
     def decode(self, sequences: int, context: int) -> Work:
         return super().decode(sequences, context)._replace(steps=1 if self.batches else sequences)
 
-    def chunk(self, start: int, width: int, outputs: int = 0) -> Work:
+    def chunk(self, start: int, width: int, outputs: int = 0, beside: int = 0) -> Work:
         return super().chunk(start, width, outputs)._replace(steps=self._further_passes(start, width))
 
     def _further_passes(self, start: int, width: int) -> int:
@@ -75,13 +76,15 @@ class PaddedExecutor:
         self._arguments = set(inspect.signature(model.forward).parameters)
         self._cache_name = _CACHE_NAMES[0]
 
-    def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
+    def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
+        if any(span.request_inputs or span.wants_hidden_states for span in plan.spans):
+            raise ValueError("only the paged backend takes a request's own inputs, or returns hidden states")
         logits: dict[int, Tensor] = {}
         with computing(self._threads):
             for group in self._padding.passes(plan.spans):
                 for span, own in zip(group, self._run(group, drawn), strict=True):
                     logits[span.key] = own[len(own) - span.outputs :]
-        return callers_own(torch.cat([logits[span.key] for span in plan.spans]))
+        return StepOutput(callers_own(torch.cat([logits[span.key] for span in plan.spans])))
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         """Blocks are only counted here, and never shared."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.model.paged.deferred import take_rotation
 from runner.model.paged.layers import NotPageableError
 from runner.model.paged.step import Step
 
@@ -22,6 +23,7 @@ def paged_attention(
 ) -> tuple[Tensor, None]:  # [1, tokens, heads, value_dim]
     if paged_step is None:
         raise NotPageableError("its layers drop extra arguments")
+    query, key, settings["rotation"] = take_rotation(query, key)
     if query.dtype != value.dtype:  # some models rotate in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     query, key, value = query[0], key[0].transpose(0, 1), value[0].transpose(0, 1)

@@ -1,7 +1,7 @@
 """The paged cache's tensors: each layer's lie on the device where that layer executes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import torch
@@ -24,6 +24,11 @@ class Kernels:
 
     attention: PagedAttention
     recurrences: Recurrences
+    # For kinds of layer whose wide prompt chunks go elsewhere. These lay the cache out as `attention` does.
+    tuned_attention: Mapping[AttentionLayer, PagedAttention] = field(default_factory=dict)
+
+    def attention_for(self, layer: AttentionLayer) -> PagedAttention:
+        return self.tuned_attention.get(layer.kind, self.attention)
 
 
 class KVCache:
@@ -44,6 +49,7 @@ class KVCache:
             for row, token_bytes in groups.rows.items()
         }
         self.attention: dict[int, LayerCache] = {}
+        self.attention_kernels: dict[int, PagedAttention] = {}
         self.states: dict[int, Tensor] = {}
         for index, layer in enumerate(layers):
             if isinstance(layer, RecurrentLayer):
@@ -53,9 +59,9 @@ class KVCache:
             else:
                 _, row, offset = groups.places[index]
                 pages = self._rows[layer.device, row][:, size * offset : size * (offset + layer.token_bytes)]
-                self.attention[index] = kernels[layer.device.type].attention.lay_out(
-                    pages.view(layer.dtype), layer.shape
-                )
+                own = kernels[layer.device.type]
+                self.attention[index] = own.attention.lay_out(pages.view(layer.dtype), layer.shape)
+                self.attention_kernels[index] = own.attention_for(layer)
 
     def clear(self) -> None:
         for tensors in (self._rows, self.attention, self.states):

@@ -1,12 +1,12 @@
 """What each layer keeps between steps. A "layer" is one call that keeps something; some have two."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
 
 from runner.engine.cache.layout import Window
-from runner.kernels.paged import HeadShape
+from runner.kernels.paged import HeadShape, Scoring
 
 
 class NotPageableError(Exception):
@@ -28,6 +28,16 @@ class AttentionLayer:
     @property
     def token_bytes(self) -> int:
         return self.shape.size * self.dtype.itemsize
+
+    @property
+    def kind(self) -> "AttentionLayer":
+        """Equal for layers that ask the same of a kernel."""
+        return replace(self, repeats=None)
+
+    def scoring(self, sinks: torch.Tensor | None) -> Scoring:
+        if self.window is None:
+            return Scoring(self.scale, softcap=self.softcap, sinks=sinks)
+        return Scoring(self.scale, self.window.size, self.window.chunked, self.softcap, sinks)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """One forward pass over the cache: what the model's layers call in place of their own operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from runner.kernels.paged import AttentionBatch, LayerCache
 from runner.kernels.recurrent import StateBatch
 from runner.model.paged.cache import KVCache
+from runner.model.paged.collator import StepInputs
 from runner.model.paged.layers import AttentionLayer, NotPageableError
 
 
@@ -32,18 +32,10 @@ class Step(Protocol):
 class PagedStep:
     """Layers are told apart by the order of their calls, so one module may serve as several."""
 
-    def __init__(
-        self,
-        cache: KVCache,
-        batches: Sequence[AttentionBatch],
-        states: StateBatch | None,
-        copies: Mapping[Any, Any] | None = None,
-    ) -> None:
+    def __init__(self, cache: KVCache, inputs: Mapping[torch.device, StepInputs]) -> None:
         self.cache = cache
-        self.batches = batches  # one for each group
-        self.states = states
+        self.inputs = inputs  # a copy on each layer's device
         self.calls = 0
-        self._copies: dict[tuple[int, torch.device], Any] = dict(copies or {})
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: dict[str, Any]
@@ -51,18 +43,10 @@ class PagedStep:
         index, layer = self._next()
         if mask is not None or not isinstance(layer, AttentionLayer):
             raise NotPageableError("its layers make their own mask")
-        memory: LayerCache = self.cache.attention[index]
-        return self.cache.kernels[layer.device.type].attention(
-            query,
-            key,
-            value,
-            memory,
-            self._on(layer.device, self.batches[self.cache.group_of[index]]),
-            scale=layer.scale,
-            window=layer.window.size if layer.window else None,
-            chunked=layer.window.chunked if layer.window else False,
-            softcap=layer.softcap,
-            sinks=settings.get("s_aux"),
+        batch = self.inputs[layer.device].batches[self.cache.group_of[index]]
+        kernel, scoring = self.cache.attention_kernels[index], layer.scoring(settings.get("s_aux"))
+        return kernel(
+            query, key, value, self.cache.attention[index], batch, scoring, settings.get("rotation")
         )
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, activate: bool) -> Tensor:
@@ -82,10 +66,6 @@ class PagedStep:
 
     def _next_states(self) -> tuple[Tensor, StateBatch]:
         index, layer = self._next()
-        return self.cache.states[index], self._on(layer.device, self.states)
-
-    def _on(self, device: torch.device, batch: Any) -> Any:
-        """`batch` on `device`, copied there once a step."""
-        if (key := (id(batch), device)) not in self._copies:
-            self._copies[key] = batch.to(device)
-        return self._copies[key]
+        batch = self.inputs[layer.device].states
+        assert batch is not None
+        return self.cache.states[index], batch

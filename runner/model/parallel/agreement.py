@@ -9,9 +9,11 @@ import torch
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.model.backends import PagedBackend, backend_fault
+from runner.model.graphs.buckets import GraphLimits
+from runner.model.graphs.executor import GraphExecutor
 from runner.model.interface import Executor
 from runner.model.layers.packer import Packer
-from runner.model.loading import Peers, Probed
+from runner.model.local import Peers
 from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
 from runner.model.paged.executor import PagedExecutor
@@ -20,6 +22,7 @@ from runner.model.parallel.link import Link
 from runner.model.parallel.lockstep import Lockstep, collectives_of
 from runner.model.parallel.shares import Share
 from runner.model.probe import Probe
+from runner.model.tuning import TunedModel
 from runner.options import LoadOptions
 
 _LOAD_SECONDS = 3600.0  # that one rank may lag, as it does if it must download the model
@@ -63,24 +66,31 @@ class Agreement(Peers):
         if self.collectives.uncalled:
             raise ModelLoadError(f"the model does not call {min(self.collectives.uncalled)} as a module")
 
-    def settle(self, probed: Probed, layout: CacheLayout, graphs: bool) -> tuple[Probed, CacheLayout, bool]:
-        if not isinstance(backend := probed.backend, PagedBackend):
+    def settle(
+        self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
+    ) -> tuple[TunedModel, CacheLayout, GraphLimits | None]:
+        if not isinstance(backend := tuned.backend, PagedBackend):
             raise ModelLoadError("a share of it does not run on the paged cache")
-        small = backend.executor(probed.model, backend.probe_layout(self._probe), probed.threads)
+        small = backend.executor(tuned.model, backend.probe_layout(self._probe), tuned.threads)
         self._course = collectives_of(small, self.collectives)
         self._require_same({"kernels": str(self._course), "groups of layers": str(layout.windows)})
         self._link.timeout, self.collectives.are_joined = max(self._timeout, _CHECK_SECONDS), True
         with Packer(self._plan.precision.arithmetic, native=self._plan.native_cpu).exact():
-            fault = backend_fault(probed.model, backend, self._probe, probed.threads)
+            fault = backend_fault(tuned.model, backend, self._probe, tuned.threads)
         if fault:
             raise ModelLoadError(f"together they fail the probe: {fault}")
-        polled = zip(*self._link.poll([layout.blocks, layout.state_slots, graphs]), strict=True)
-        blocks, slots, graphs = map(min, polled)
-        return replace(probed, probe=self._probe), replace(layout, blocks=blocks, state_slots=slots), graphs
+        blocks, slots, limits = zip(
+            *self._link.poll([layout.blocks, layout.state_slots, graphs]), strict=True
+        )
+        layout = replace(layout, blocks=min(blocks), state_slots=min(slots))
+        # Ranks that padded a step differently would bring different sizes to a collective.
+        graphs = GraphLimits(*min(limits)) if all(limits) else None
+        return replace(tuned, probe=self._probe), layout, graphs
 
     def join(self, executor: Executor) -> Executor:
         assert isinstance(executor, PagedExecutor)
-        self._require_same({"CUDA graphs": type(executor).__name__})
+        graphs = executor.buckets.limits if isinstance(executor, GraphExecutor) else None
+        self._require_same({"CUDA graphs": graphs})
         self._link.timeout = self._timeout
         if not self._link.rank:
             self._link.longest_silence = LONGEST_SILENCE

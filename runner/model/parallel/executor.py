@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.engine.cache.layout import Held, Table
 from runner.engine.plan import Plan
 from runner.errors import EngineError
-from runner.model.interface import Executor
+from runner.model.interface import Executor, StepOutput
 from runner.model.parallel.collectives import Collectives
 from runner.model.parallel.link import FOR_EVER
 from runner.model.parallel.lockstep import StepFaultError, together
@@ -35,7 +35,7 @@ class ParallelExecutor:
         self._by_head = _BY_HEAD if splits_cache else ()
         self._codec = PlanCodec()
 
-    def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
+    def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
         if drawn is not None:  # The ids go from card to card, so that no host waits for them.
             drawn = drawn.to(self._collectives.device, torch.int64, copy=True, non_blocking=True)
         self._order("forward", self._codec.encode(plan.spans), 0 if drawn is None else len(drawn))

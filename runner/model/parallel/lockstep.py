@@ -9,9 +9,9 @@ from torch import Tensor
 
 from runner.engine.plan import Plan, Span
 from runner.errors import EngineError, summary
-from runner.model.interface import ExecutorWrapper
+from runner.model.graphs.buckets import GraphMeter
+from runner.model.interface import ExecutorWrapper, StepOutput
 from runner.model.paged.executor import PagedExecutor
-from runner.model.paged.graphs import GraphMeter
 from runner.model.parallel.collectives import Collective, Collectives
 from runner.model.parallel.link import Link
 from runner.model.probe import spread
@@ -58,9 +58,9 @@ class Lockstep(ExecutorWrapper):
         self._collectives = collectives
         self._course = course
 
-    def forward(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
+    def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
         link, began = self._collectives.link, self._collectives.count
-        if isinstance(self.meter, GraphMeter) and self.meter.replayed_tokens(plan.spans):
+        if isinstance(self.meter, GraphMeter) and self.meter.buckets.for_step(plan.spans):
             try:  # A replay allocates next to nothing, so it is not worth a poll.
                 return self._executor.forward(plan, drawn)
             except Exception as error:

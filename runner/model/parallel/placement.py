@@ -10,7 +10,7 @@ from runner.checkpoint.contents import open_checkpoint
 from runner.checkpoint.hub.download import resolve_model
 from runner.errors import ModelLoadError
 from runner.model.draft import DraftPlan, plan_draft
-from runner.model.loading import default_threads
+from runner.model.local import default_threads
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, describe_budgets, gpus_of, memory_budgets
 from runner.model.memory.placement import fits_on_gpus
 from runner.model.memory.plan import LoadPlan, plan_load

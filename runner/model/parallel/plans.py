@@ -27,7 +27,7 @@ class PlanCodec:
 
     def decode(self, encoded: list[Any]) -> list[Span]:
         spans = []
-        for key, start, tokens, changes, outputs, length, drafts, slots in encoded:
+        for key, start, tokens, changes, outputs, length, drafts, slots, *_ in encoded:
             tables = tuple(
                 Table((*self._known(key, group, first)[:kept], *added), first)
                 for group, (first, kept, added) in enumerate(changes)

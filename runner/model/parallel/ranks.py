@@ -13,7 +13,7 @@ from runner.checkpoint.contents import open_checkpoint
 from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import EngineError, ModelLoadError, RunnerError, summary
 from runner.model.interface import ServedModel
-from runner.model.loading import load_planned, with_draft
+from runner.model.local import load_planned, with_draft
 from runner.model.parallel.agreement import Agreement
 from runner.model.parallel.executor import ParallelExecutor, follow
 from runner.model.parallel.launch import Seat, child_ranks, torchrun_link, torchrun_seat

@@ -81,8 +81,8 @@ def _pass_wanted_rows(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 
 def _caches(step: PagedStep) -> Caches:
-    cache = step.cache
-    return Caches(step.batches, cache.attention, cache.group_of, step.states, cache.states)
+    cache, (inputs,) = step.cache, step.inputs.values()
+    return Caches(inputs.batches, cache.attention, cache.group_of, inputs.states, cache.states)
 
 
 def _checked(layer: DecoderLayer, call: LayerCall, step: PagedStep) -> DecoderLayer:

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.cuda.fused import add_rms_norm, rms_norm
+from runner.kernels.paged import RmsNorm
 from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.swaps.dataflow import ADDITIONS, Dataflow
 from runner.model.swaps.likeness import agree, random_input
 
 
-class _FusedNorm:
-    def __init__(self, weight: Tensor, epsilon: float, offset: float) -> None:
-        self._settings: dict[str, Any] = {"weight": weight, "epsilon": epsilon, "offset": offset}
+class FusedNorm:
+    """The forward of an RMS norm."""
+
+    def __init__(self, norm: RmsNorm) -> None:
+        self.norm = norm
+        self._settings = norm._asdict()
         self._ready: tuple[Tensor, Tensor] | None = None  # a sum, and its norm
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ class _Branch:
     The layer's own forward does the adding, so no layer is written again here.
     """
 
-    def __init__(self, values: Tensor, norm: _FusedNorm) -> None:
+    def __init__(self, values: Tensor, norm: FusedNorm) -> None:
         self._values = values
         self._norm = norm
 
@@ -56,9 +60,7 @@ def fuse_norms(model: nn.Module, undo: ExitStack) -> bool:
 
 def fuse_residuals(flow: Dataflow, undo: ExitStack) -> bool:
     """Wherever a module's output is added to something, and the sum goes straight to a fused norm."""
-    norms = {
-        id(x): norm for module, x, _ in flow.calls if isinstance(norm := own_forward(module), _FusedNorm)
-    }
+    norms = {id(x): norm for module, x, _ in flow.calls if isinstance(norm := own_forward(module), FusedNorm)}
     fused_any = False
     for terms, total in flow.sums:
         alike = all((term.shape, term.dtype) == (total.shape, total.dtype) for term in terms)
@@ -77,11 +79,11 @@ def _is_read(flow: Dataflow, source: nn.Module) -> bool:
     return added > 1 or any(call.input is output for call in flow.calls[place + 1 :])
 
 
-def _as_branch(norm: _FusedNorm, module: nn.Module, args: Any, output: Any) -> Any:
+def _as_branch(norm: FusedNorm, module: nn.Module, args: Any, output: Any) -> Any:
     return (_Branch(output[0], norm), *output[1:]) if type(output) is tuple else _Branch(output, norm)
 
 
-def _fused_norm(module: nn.Module) -> _FusedNorm | None:
+def _fused_norm(module: nn.Module) -> FusedNorm | None:
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(epsilon, float) or [name for name, _ in module.named_parameters()] != ["weight"]:
         return None
@@ -93,5 +95,5 @@ def _fused_norm(module: nn.Module) -> _FusedNorm | None:
     # A mean tells it from a layer norm, a slope from a norm over groups, and a faint row tests epsilon.
     x = random_input(1, 2, len(weight)) + torch.linspace(0, 3, len(weight))
     x[:, 1] *= epsilon**0.5
-    candidates = (_FusedNorm(weight, epsilon, offset) for offset in (0.0, 1.0))
+    candidates = (FusedNorm(RmsNorm(weight, epsilon, offset)) for offset in (0.0, 1.0))
     return next((norm for norm in candidates if agree(own_forward(module), norm, x.to(weight))), None)

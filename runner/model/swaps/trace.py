@@ -30,7 +30,7 @@ def trace_layers(model: Any, layers: nn.ModuleList, cache: KVCache) -> tuple[lis
     ids = torch.linspace(0, config.vocab_size - 1, _TOKENS + 2)[1:-1].long().tolist()
     span = Span.of(0, ids, 0, _TOKENS, range(cache.layout.blocks_for(_TOKENS)), outputs=_TOKENS)
     inputs = collate([spread(span, cache.layout)], cache.layout)
-    step = PagedStep(cache, inputs.batches, inputs.states)
+    step = PagedStep(cache, {inputs.input_ids.device: inputs})
     calls: list[LayerCall] = []
 
     def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

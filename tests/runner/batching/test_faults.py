@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from runner import EngineError, GenerationError, LLMPipeline, Reply, SamplingParams
+from runner.model.interface import StepOutput
 from runner.sampling.grammar_state import GrammarState
 from runner.sampling.state import SamplingState
 from runner.text.reply.parser import ReplyParser
@@ -84,9 +85,9 @@ def test_only_what_cannot_run_fails(tiny_llm, monkeypatch, only_the_victim_fails
 @pytest.mark.parametrize("settings", [{}, {"prompt_logprobs": 1}])
 def test_nan_logits_fail_their_row_alone(tiny_llm, monkeypatch, only_the_victim_fails, settings):
     def poison(forward, plan):
-        logits = forward(plan).clone()
+        logits = forward(plan).logits.clone()
         logits[[is_victim(span) for span in plan.spans for _ in range(span.outputs)]] = torch.nan
-        return logits
+        return StepOutput(logits)
 
     wrap_forward(monkeypatch, tiny_llm, poison)
     only_the_victim_fails("NaN", **settings)

@@ -49,7 +49,7 @@ def forward(executor, spans):
         turns = _TURNS.setdefault(executor, Counter())
         turns.update(span.key for span in spans)
         spans = [spread(span, executor.cache.layout, turns[span.key]) for span in spans]
-    return executor.forward(Plan(list(spans)))
+    return executor.forward(Plan(list(spans))).logits
 
 
 def assert_step_matches(executor, model, *spans):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from runner import ModelLoadError
 from runner.engine.plan import Plan
-from runner.model import loading
+from runner.model import local
 from tests.runner.model.steps import load, own_logits, own_model, random_tokens, relative_error, span
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, head size, float32
@@ -60,8 +60,8 @@ def test_the_context_fits_both_the_model_and_the_cache(tiny_model, options, cont
 
 
 def test_threads_default_to_the_containers_limit(tiny_model, monkeypatch):
-    monkeypatch.setattr(loading, "_TORCH_THREADS", 64)
-    monkeypatch.setattr(loading, "cpu_limit", lambda: 2)
+    monkeypatch.setattr(local, "_TORCH_THREADS", 64)
+    monkeypatch.setattr(local, "cpu_limit", lambda: 2)
     load(tiny_model, threads=None, native_kernels="off")
     assert torch.get_num_threads() == 2
 
@@ -89,7 +89,7 @@ def test_quantised_weights_are_smaller_and_run_quietly(tiny_model, caplog, quant
     assert (loaded.info.quantization, loaded.info.paged) == (quantization, True)
     assert loaded.info.weight_bytes < plain.weight_bytes / 2
     tokens = random_tokens(30)
-    logits = loaded.executor.forward(Plan([span(0, tokens, outputs=30)]))
+    logits = loaded.executor.forward(Plan([span(0, tokens, outputs=30)])).logits
     assert 1e-3 < relative_error(logits, own_logits(own_model(tiny_model), tokens)) < limit
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 

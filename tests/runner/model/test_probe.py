@@ -12,13 +12,14 @@ class Faulty:
     """The reference kernel, with `fault` applied to each call's batch and settings."""
 
     name = "faulty"
+    chunk_choice = None
     lay_out = ReferenceAttention.lay_out
 
     def __init__(self, fault):
         self._fault = fault
 
-    def __call__(self, query, key, value, cache, batch, **settings):
-        return ReferenceAttention()(query, key, value, cache, batch, **settings | self._fault(batch))
+    def __call__(self, query, key, value, cache, batch, scoring, rotation=None):
+        return ReferenceAttention()(query, key, value, cache, batch, scoring._replace(**self._fault(batch)))
 
 
 FAULTS = {

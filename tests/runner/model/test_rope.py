@@ -59,4 +59,4 @@ def test_dynamic_rope_past_the_trained_length_matches_generate_among_neighbours(
             for key, (prompt, own) in enumerate(zip(prompts, alone, strict=True))
         ]
         expected = torch.cat([own.logits[step] for own in alone])
-        torch.testing.assert_close(loaded.executor.forward(Plan(spans)), expected, atol=5e-4, rtol=0)
+        torch.testing.assert_close(loaded.executor.forward(Plan(spans)).logits, expected, atol=5e-4, rtol=0)

@@ -8,7 +8,7 @@
 #include "tile.h"
 
 struct Batch {  // AttentionBatch in paged.py
-    const int64_t* slots;
+    const int64_t* slot_mapping;
     const int32_t *query_starts, *context_lens, *block_tables;
     int64_t tokens, sequences, table_width;
 };

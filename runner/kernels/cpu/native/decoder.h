@@ -90,7 +90,7 @@ inline void mix(Team& team, const AttentionMixer& mixer, const Activations& step
             for (int64_t g = head * group; g < (head + 1) * group; g++)
                 position_head(query + g * attention.query_stride(), mixer, mixer.query_norm, step, token);
             position_head(key + head * size, mixer, mixer.key_norm, step, token);
-            attention.write(batch.slots[token], kv_head, key + head * size, value + head * size);
+            attention.write(batch.slot_mapping[token], kv_head, key + head * size, value + head * size);
         }
     });
     attend(team, attention, batch, asking ? *asking : runs, query, out);

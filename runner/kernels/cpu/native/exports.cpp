@@ -43,7 +43,7 @@ EXPORT void run_attention(const Attention* attention, const Batch* batch, const 
         team.share(batch->tokens, [&](int64_t token) {
             for (int64_t head = 0; head < attention->kv_heads; head++) {
                 int64_t at = token * attention->kv_heads + head;
-                attention->write(batch->slots[token], head, key + at * attention->key_dim,
+                attention->write(batch->slot_mapping[token], head, key + at * attention->key_dim,
                                  value + at * attention->value_dim);
             }
         });

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner.kernels.cpu.attention import NativeAttention
-from runner.kernels.paged import HeadShape
+from runner.kernels.paged import HeadShape, Scoring
 from runner.kernels.reference import ReferenceAttention
 from tests.runner.kernels.cuda.steps import STEPS, Step, assert_matches_reference, make_batch, run
 
@@ -43,4 +43,4 @@ def test_other_precisions_are_declined(library):
 def test_a_cache_in_another_layout_is_refused(library):
     cache = ReferenceAttention().lay_out(torch.empty(2, 256), HeadShape(1, 8, 8))
     with pytest.raises(ValueError, match="a cache that it laid out"):
-        NativeAttention(library)(*torch.zeros(3, 2, 1, 8), cache, make_batch(Step(((2, 2),))), scale=1.0)
+        NativeAttention(library)(*torch.zeros(3, 2, 1, 8), cache, make_batch(Step(((2, 2),))), Scoring(1.0))

@@ -15,7 +15,7 @@ from runner.kernels.cpu.decoder import (
 )
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
-from runner.kernels.paged import AttentionBatch, HeadShape
+from runner.kernels.paged import AttentionBatch, HeadShape, Scoring
 from runner.kernels.reference import ReferenceAttention
 from runner.kernels.weights import Weights
 
@@ -65,7 +65,7 @@ def reference_layer(layer, weights, hidden, cos, sin, step):
         rotate(normalise(layer.mixer.key_norm, key)),
     )
     cache, (batch,) = step.attention[layer.mixer.index], step.batches
-    attended = ReferenceAttention()(query, key, value, cache, batch, **SETTINGS)
+    attended = ReferenceAttention()(query, key, value, cache, batch, Scoring(**SETTINGS))
     hidden = hidden + project("output", attended.flatten(1))
     normed = normalise(layer.feed_norm, hidden)
     return hidden + project("down", silu(project("gate", normed)) * project("up", normed))

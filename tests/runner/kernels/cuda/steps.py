@@ -7,7 +7,7 @@ import torch
 
 from runner.engine.cache.layout import Window
 from runner.kernels.cuda import attention_kernel
-from runner.kernels.paged import AttentionBatch, HeadShape
+from runner.kernels.paged import AttentionBatch, HeadShape, PromptChunk, RmsNorm, Rotation, Scoring
 from runner.kernels.reference import ReferenceAttention
 
 
@@ -28,6 +28,8 @@ class Step:
     first_block: int = 0
     context_bound: int = 0  # a graph knows only an upper bound
     heads_first: bool = False  # how the query lies in memory
+    rotary_dim: int = 0  # if the kernel also rotates
+    normed: bool = False
 
 
 DECODING = ((1, 1), (1, 16), (1, 17), (1, 70))
@@ -56,6 +58,9 @@ STEPS = {
     "guesses after a long context, split": Step(((6, 515),), window=257, softcap=2.0),
     "a long context beside a prompt, split": Step(((20, 20), (1, 900), (3, 400))),
     "short context under a large bound": Step(((1, 5),), context_bound=4096),
+    "empty sequences at the end, split": Step(((20, 20), (1, 900), (2, 300), (0, 0), (0, 0))),
+    "rotated": Step(MIXED, rotary_dim=16),
+    "normed and rotated in part": Step(MIXED, heads=12, dim=24, rotary_dim=6, normed=True, heads_first=True),
 }
 
 
@@ -70,12 +75,17 @@ def make_batch(step):
         for row, (width, context) in enumerate(step.sequences)
     ]
     return AttentionBatch(
-        slots=torch.cat(slots),
+        slot_mapping=torch.cat(slots),
         query_starts=torch.tensor([0, *accumulate(widths)], dtype=torch.int32),
         context_lens=torch.tensor(contexts, dtype=torch.int32),
         block_tables=tables.int(),
         max_query_len=max(widths),
         max_context_len=max(*contexts, step.context_bound),
+        chunks=[
+            PromptChunk(row, sum(widths[:row]), context - width, width)
+            for row, (width, context) in enumerate(step.sequences)
+            if width > 1
+        ],
     )
 
 
@@ -106,14 +116,19 @@ def run(kernel, step, dtype, device, rounding=None):
             written = random(len(past), step.kv_heads, tensor.shape[3])
             tensor[past // step.block_size, :, past % step.block_size] = written
 
-    merged = random(len(batch.slots), step.heads + 2 * step.kv_heads, step.dim)
+    merged = random(len(batch.slot_mapping), step.heads + 2 * step.kv_heads, step.dim)
     query, key, value = merged.split([step.heads, step.kv_heads, step.kv_heads], dim=1)
     value = (key if step.latent else value)[..., : shape.value_dim]
     if step.heads_first:
         query = query.transpose(0, 1).contiguous().transpose(0, 1)
-    options = {"scale": step.scale or step.dim**-0.5, "window": step.window, "softcap": step.softcap}
-    options |= {"chunked": step.chunked, "sinks": 2 + random(step.heads) if step.sinks else None}
-    output = kernel(query, key, value, cache, batch.to(torch.device(device)), **options)
+    sinks = 2 + random(step.heads) if step.sinks else None
+    scoring = Scoring(step.scale or step.dim**-0.5, step.window, step.chunked, step.softcap, sinks)
+    rotation = None
+    if step.rotary_dim:
+        norms = [RmsNorm(random(step.dim), 0.1, offset) for offset in (0.0, 1.0) if step.normed]
+        angles = random(len(key), step.rotary_dim)
+        rotation = Rotation(angles.cos(), angles.sin(), *norms)
+    output = kernel(query, key, value, cache, batch.to(torch.device(device)), scoring, rotation)
     used = slice(step.first_block, None)
     return [tensor.float().cpu() for tensor in (output, cache.keys[used], cache.values[used])]
 
@@ -124,7 +139,8 @@ def assert_matches_reference(step, dtype, device, kernel=None):
     expected, *expected_cache = run(ReferenceAttention(), near, torch.float32, "cpu", rounding=dtype)
     tolerance = max(2e-5, 3 * torch.finfo(dtype).eps)
     torch.testing.assert_close(output, expected, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(cache, expected_cache, atol=0, rtol=0, equal_nan=True)
+    rounding = tolerance if step.rotary_dim else 0
+    torch.testing.assert_close(cache, expected_cache, atol=rounding, rtol=rounding, equal_nan=True)
 
 
 def launch(steps, dtype):

@@ -25,19 +25,23 @@ def test_interpreted_kernel_reaches_past_32_bit_offsets_in_float16(interpreted):
 
 
 def schedule_of(sequences):
-    """Each sequence's count of shares, once it is seen that all fit in the launch and its scratch memory."""
-    from runner.kernels.cuda import attention_programs as programs
+    """Each sequence's count of splits, once it is seen that all fit in the launch and its scratch memory."""
+    from runner.kernels.cuda import attention_programs, cache_programs
 
-    first_program = MagicMock(**{"__getitem__.return_value": programs.store[1, 1]})
+    first_program = MagicMock(**{"__getitem__.return_value": cache_programs.store[1, 1]})
     attend = MagicMock()
-    with patch.multiple(programs, store=first_program, attend=attend, combine=MagicMock()):
+    with (
+        patch.object(cache_programs, "store", first_program),
+        patch.multiple(attention_programs, attend=attend, combine=MagicMock()),
+    ):
         launch([step := Step(tuple(sequences))], torch.float16)
     (grid, _), call = attend.__getitem__.call_args.args[0], attend[0].call_args
     parts, schedule = call.args[5], call.args[7]
-    shares, widths = schedule.view(3, -1)[1], torch.tensor(sequences)[:, 0]
-    assert (shares * -(-widths // (call.kwargs["ROWS"] // call.kwargs["GROUP"]))).sum() <= grid
-    assert (shares * widths)[shares > 1].sum() * step.heads <= len(parts)
-    return shares.tolist()
+    splits, widths = schedule[:-2].view(4, -1)[1], torch.tensor(sequences)[:, 0]
+    assert (splits * -(-widths // (call.kwargs["ROWS"] // call.kwargs["GROUP"]))).sum() <= grid
+    assert schedule[-1] == widths[splits > 1].sum()  # the only tokens that `combine` visits
+    assert (splits * widths)[splits > 1].sum() * step.heads <= len(parts)
+    return splits.tolist()
 
 
 def test_one_long_context_is_split_however_large_the_batch(interpreted):
@@ -47,7 +51,7 @@ def test_one_long_context_is_split_however_large_the_batch(interpreted):
         assert set(short) == {1}
 
 
-def test_every_share_has_a_program_and_room_for_its_part(interpreted):
+def test_every_split_has_a_program_and_room_for_its_part(interpreted):
     draw = random.Random(0)
     for _ in range(20):
         widths = draw.choices([1, 1, 1, 2, 31, 33, 90], k=draw.randint(1, 12))
@@ -69,6 +73,25 @@ def test_lengths_and_batch_sizes_never_compile_another_binary(compiled, capabili
     assert [binary.name for binary in binaries] == ["attend", "attend", "combine", "store"]
     assert all(binary.loads_ahead == (capability >= 80) for binary in binaries[:2])
     assert_fit(binaries, capability)
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_rotating_while_storing_compiles_once_with_norms_and_once_without(compiled, capability):
+    steps = [
+        Step(shape, heads=32, dim=256, rotary_dim=64, normed=normed)
+        for shape in (((1, 1),), ((1, 33),) * 16, ((17, 700), (1, 5)))
+        for normed in (False, True)
+    ]
+    stores = [binary for binary in compiled(capability, launch_stores, steps) if binary.name == "store"]
+    assert len(stores) == 2
+    assert not any(binary.spilled_bytes for binary in stores)
+
+
+def launch_stores(steps):
+    from runner.kernels.cuda import attention_programs
+
+    with patch.multiple(attention_programs, attend=MagicMock(), combine=MagicMock()):
+        launch(steps, torch.float16)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,10 @@ import torch
 from dev.card import Card
 from runner import LLMPipeline, LoadOptions, ModelLoadError, SamplingParams
 from runner.engine.cache.layout import CacheLayout
-from runner.model.memory.sizing import StepLimits, count_blocks, largest_plan, step_limits
+from runner.model.memory.rehearsal import largest_plan
+from runner.model.memory.sizing import count_blocks
+from runner.model.step_limits import StepLimits, step_limits
+from runner.model.weights.network import load_network
 from tests.oracle import tiny_prompt
 from tests.tiny import save_tiny_model
 
@@ -43,3 +46,17 @@ def test_scoring_a_prompt_beside_a_crowd_stays_within_the_budget_and_the_cache_t
         ]
         llm.generate_batch([*([5 + row] for row in range(15)), tiny_prompt(900)], params)
     assert 55 * MIB < card.peak <= 85 * MIB
+
+
+@pytest.mark.parametrize(("taken", "least", "most"), [(200 * MIB, 45, 64), (980 * MIB, 5, 30)])
+def test_what_another_process_takes_during_the_load_counts_only_if_the_card_runs_short(
+    cards, tiny_model, monkeypatch, taken, least, most
+):
+    def load_beside_a_stranger(*arguments):
+        card.taken = taken
+        return load_network(*arguments)
+
+    (card,) = cards(Card(1024 * MIB)).cards
+    monkeypatch.setattr("runner.model.local.load_network", load_beside_a_stranger)
+    with LLMPipeline(tiny_model, max_memory={0: 64 * MIB}, max_num_batched_tokens=128) as llm:
+        assert least * MIB < llm.info.cache_bytes < most * MIB

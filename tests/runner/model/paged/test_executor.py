@@ -57,13 +57,13 @@ def test_a_layer_offloaded_to_disk_changes_nothing(tiny_model, kernels):
 def test_a_short_prompt_beside_a_long_one_in_half_precision_is_as_alone(tmp_path, family, dtype):
     loaded = load(save_tiny_model(tmp_path, family), dtype=dtype)
     assert (loaded.info.dtype, loaded.info.paged) == (dtype, family == "llama")
-    short, long, forward = random_tokens(4), random_tokens(301), loaded.executor.forward
+    short, long = random_tokens(4), random_tokens(301)
     for start, cut in ((0, 1), (None, 0)):  # the prompts, then one more token each
         spans = [
             span(key, tokens, len(tokens) - 1 if start is None else start, len(tokens) - cut)
             for key, tokens in enumerate((short, short, long))
         ]
-        alone, together = forward(Plan(spans[:1])), forward(Plan(spans[1:]))
+        alone, together = (loaded.executor.forward(Plan(each)).logits for each in (spans[:1], spans[1:]))
         assert together.dtype == torch.float32
         assert together.isfinite().all()
         assert relative_error(together[0], alone[0]) < 0.05
@@ -111,7 +111,7 @@ def test_a_cache_of_another_shape_is_refused_before_anything_is_written(executor
 def test_another_thread_gets_the_thread_count_and_logits_that_it_may_edit(executor):
     def step():
         torch.set_num_threads(3)
-        logits = executor.forward(Plan([span(0, B)])).zero_()
+        logits = executor.forward(Plan([span(0, B)])).logits.zero_()
         return torch.get_num_threads(), logits.requires_grad
 
     with ThreadPoolExecutor(1) as pool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner import EngineError, LLMPipeline
-from runner.model.paged.graphs import GRAPHS
+from runner.model.graphs.recording import GRAPHS
 from tests.checkpoints import TOKENS, gap, own_logprobs, save_source, served
 from tests.oracle import TINY_TOKENS, Oracle, greedy, tiny_prompt
 from tests.tiny import save_tiny_model

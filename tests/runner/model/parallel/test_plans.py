@@ -13,7 +13,9 @@ SMALL = st.integers(0, 2)
 IDS = st.lists(SMALL, max_size=4).map(tuple)
 TABLE = st.builds(Table, IDS, SMALL)
 STATES = st.none() | st.builds(StateSlots, st.none() | SMALL, SMALL, st.sampled_from([(), ((16, 3),)]))
-SPANS = st.builds(Span, SMALL, SMALL, IDS, st.tuples(TABLE, TABLE), SMALL, SMALL, IDS, STATES)
+SPANS = st.builds(
+    Span, SMALL, SMALL, IDS, st.tuples(TABLE, TABLE), SMALL, SMALL, IDS, STATES, st.none(), st.just(False)
+)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

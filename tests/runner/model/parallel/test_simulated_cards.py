@@ -5,7 +5,7 @@ import pytest
 from dev.card import Card
 from dev.card.nccl import simulated_nccl
 from runner import LLMPipeline, check_machine
-from runner.model.paged.graphs import GRAPHS
+from runner.model.graphs.recording import GRAPHS
 from tests.oracle import TINY_TOKENS, Oracle, greedy, tiny_prompt
 from tests.tiny import save_tiny_model
 
@@ -14,9 +14,10 @@ ON_CARDS = """
 from dev.card import Card, simulated
 from dev.card.nccl import simulated_nccl
 undo.enter_context(simulated_nccl(undo.enter_context(simulated(Card(), Card()))))
-undo.enter_context(patch("runner.model.paged.graphs.BUCKETS", (2, 8)))  # as the `cards` fixture does
+from tests.conftest import FEW_GRAPHS
+for name, sizes in FEW_GRAPHS.items():  # as the `cards` fixture does
+    undo.enter_context(patch(name, sizes))
 undo.enter_context(patch("runner.kernels.timing.seconds", lambda *_: 1.0))
-undo.enter_context(patch("runner.model.loading.replay_seconds", lambda *_: 1.0))
 """
 
 

@@ -1,3 +1,4 @@
+import random
 from contextlib import ExitStack
 
 import pytest
@@ -23,7 +24,7 @@ def tune(folder, judge=lambda fault: fault):
     """Returns the swaps that are kept, the model, and a function that runs a step."""
     model, probe, executor = paged_model(folder, attention_kernel(), "cuda")
     tuner, step = Tuner(lambda: judge(probe.fault(executor()))), probe.step(executor())
-    cuda.tune_for_gpu(model, tuner, step, lambda: 1.0)
+    cuda.tune_for_gpu(model, tuner, step)
     return tuner.kept, model, step
 
 
@@ -64,9 +65,9 @@ def test_a_layer_takes_four_products_and_two_norms_and_no_more_memory(cards, tin
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
     assert (plain["mm"], plain["_rms_norm"], plain["_rotate"]) == (2 * 7 + 1, 0, 0)
 
-    cuda.tune_for_gpu(model, Tuner(lambda: None), step, lambda: 1.0)
+    cuda.tune_for_gpu(model, Tuner(lambda: None), step)
     tuned = launches(machine, step)
-    assert (tuned["mm"], tuned["_rms_norm"], tuned["_rotate"], tuned["add"]) == (2 * 4 + 1, 2 * 2 + 1, 2, 0)
+    assert (tuned["mm"], tuned["_rms_norm"], tuned["_rotate"], tuned["add"]) == (2 * 4 + 1, 2 * 2 + 1, 0, 0)
     weights = {
         each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in model.parameters()
     }
@@ -78,25 +79,35 @@ def test_quantised_projections_are_merged_too(cards, tiny_model):
     machine = cards(Card())
     served = load(tiny_model, **SMALL, quantization="int8")
     assert MERGED in served.info.kernels
-    counts = launches(machine, lambda: served.executor.forward(Plan([span(0, random_tokens(3))])))
+    unreplayed = Plan([span(0, random_tokens(40))])
+    counts = launches(machine, lambda: served.executor.forward(unreplayed))
     assert counts["multiply_rows"] + counts["mm"] == 2 * 4 + 1
 
 
-def test_a_swap_that_is_slower_on_this_card_is_left_out(cards, tiny_model):
-    cards(Card(), timed=True).duration = lambda name, _: 1e-3 if name == "_rotate" else 1e-5
-    assert load(tiny_model, **SMALL).info.kernels == (
-        "triton attention",
-        NORM,
-        MERGED,
-        RESIDUAL,
-        "triton top-p",
-        "CUDA graphs",
+def test_a_busy_card_costs_no_fusion(cards, tiny_model):
+    draw = random.Random(0)
+    cards(Card(), timed=True).duration = lambda name, _: draw.choice(
+        [1e-5, 1e-5, 1e-3 * (name == "_rms_norm")]
     )
+    assert set(load(tiny_model, **SMALL).info.kernels) >= set(ALL)
 
 
-@pytest.mark.parametrize(("seconds", "name"), [(1e-5, "triton attention"), (0.2, "triton decode attention")])
-def test_without_tensor_cores_prompts_take_the_faster_attention(cards, tiny_model, seconds, name):
-    machine = cards(Card(capability=(7, 5)), timed=True)
-    machine.pace(lambda tokens: seconds if tokens > 1000 else 1e-3)
-    kernels = load(tiny_model, **SMALL).info.kernels
-    assert (kernels[0], kernels[-1]) == (name, "CUDA graphs")
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
+def test_norms_rotation_and_the_cache_write_are_one_launch(cards, tmp_path, family):
+    machine = cards(Card())
+    _, model, step = tune(save_tiny_model(tmp_path, family))
+    counts = launches(machine, step)
+    other_norms = [name for name, _ in model.named_modules() if name.endswith(("layernorm", "model.norm"))]
+    assert (counts["store"], counts["_rotate"], counts["_rms_norm"]) == (2, 0, len(other_norms))
+
+
+def test_a_model_that_touches_its_queries_on_the_way_gets_them_computed(cards, tmp_path):
+    machine = cards(Card())
+    model, probe, executor = paged_model(save_tiny_model(tmp_path, "qwen3"), attention_kernel(), "cuda")
+    step = probe.step(executor())
+    cuda.tune_for_gpu(model, Tuner(lambda: None), step)
+    first, second = (layer.self_attn for layer in model.model.layers)
+    first.q_norm.register_forward_hook(lambda _, __, heads: heads.mul_(2).mul(0.5))
+    second.k_norm.register_forward_hook(lambda _, __, heads: heads[:])
+    assert probe.fault(executor()) is None
+    assert launches(machine, step)["_rms_norm"] == 2 * 2 + 1 + 2

@@ -6,23 +6,15 @@ import torch
 from accelerate import cpu_offload
 
 from dev.card import Card
-from runner.engine.cost import StepCost
-from runner.engine.pacing import Pacer
 from runner.engine.plan import Span
 from runner.kernels.cuda import attention_kernel
 from runner.kernels.cuda.capture import GraphRecorder
-from runner.model.paged.graphs import BUCKETS, GraphExecutor, GraphMeter, with_graphs
+from runner.model.graphs.buckets import DECODE_TOKENS, MIXED_TOKENS, Buckets, GraphLimits
+from runner.model.graphs.executor import GraphExecutor
+from runner.model.graphs.recording import graph_limits, with_graphs
 from tests.runner.model.paged_model import BLOCK_SIZE, CONTEXT, paged_model
 from tests.runner.model.steps import forward
 from tests.tiny import save_tiny_model
-
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "original_max_position_embeddings": 1024,
-    "short_factor": [1.0] * 8,
-    "long_factor": [2.0] * 8,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -54,9 +46,10 @@ def steps(guesses):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_replayed_steps_match_eager_ones(gpu, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("runner.model.paged.graphs.BUCKETS", BUCKETS)
+    monkeypatch.setattr("runner.model.graphs.buckets.DECODE_TOKENS", DECODE_TOKENS)
+    monkeypatch.setattr("runner.model.graphs.buckets.MIXED_TOKENS", MIXED_TOKENS)
     model, probe, executor = paged_model(save_tiny_model(tmp_path, family), attention_kernel(), "cuda")
-    graphs = with_graphs(executor(), probe, 24, CONTEXT)
+    graphs = with_graphs(executor(), probe, Buckets(GraphLimits(64), 8, CONTEXT))
     assert isinstance(graphs, GraphExecutor)
     eager = executor()
     plans = list(steps(guesses=not eager.cache.states))
@@ -65,31 +58,8 @@ def test_replayed_steps_match_eager_ones(gpu, tmp_path, monkeypatch, family):
     model.register_forward_pre_hook(lambda *_: passes.append(1))
     actual = [forward(graphs, spans) for spans in plans]  # all kept, so a later step must not overwrite one
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
-    assert len(passes) == 1  # only the prompts ran the model's Python
+    assert not passes  # none ran the model's Python
     actual[-1].zero_()  # The sampler works in place.
-
-
-@pytest.mark.parametrize(("noise", "most_steps"), [(0, 3), (0.2, 6), (0.5, 32)])
-def test_launching_from_python_does_not_shrink_a_prompts_chunks(noise, most_steps):
-    """On a pretend clock: a replay takes 7 ms, a launch from Python 20 ms, and a token 25 µs."""
-
-    def run(*parts):
-        work = meter.step([Span(0, start, (0,) * width, (), 1, 9000) for start, width in parts])
-        seconds = max(0.02 * work.eager, 0.007 + 25e-6 * work.tokens)
-        pacer.cost.observe(work, seconds * draw.lognormvariate(0, noise))
-
-    for seed in range(30):
-        meter, draw = GraphMeter(64, 9000), random.Random(seed)
-        pacer, done, chunks = Pacer(StepCost(), meter, 2048), 0, []
-        for length in (2, 32, 4, 16):
-            run((0, length))
-            for position in range(length, length + 10):
-                run((position, 1))
-        while done < 4000:
-            chunks.append(pacer.budget(1, 100).take(done, 4000 - done))
-            run((100, 1), (done, chunks[-1]))
-            done += chunks[-1]
-        assert len(chunks) <= most_steps, chunks
 
 
 @pytest.fixture
@@ -100,7 +70,7 @@ def assert_steps_down(cards, caplog):
             change(model)
         eager = executor(blocks)
         with caplog.at_level(logging.INFO):
-            assert with_graphs(eager, probe, 8, CONTEXT) is eager
+            assert with_graphs(eager, probe, Buckets(GraphLimits(32), 8, CONTEXT)) is eager
         assert reason in caplog.text
 
     cards(Card())
@@ -132,8 +102,39 @@ def test_a_cache_smaller_than_the_probe_is_not_written_past(tiny_model, assert_s
     assert_steps_down(tiny_model, "too small", blocks=3)
 
 
-def test_a_model_whose_frequencies_depend_on_length_is_not_recorded(tmp_path, assert_steps_down):
-    assert_steps_down(save_tiny_model(tmp_path, rope_parameters=LONGROPE), "rotary")
+def test_a_wrong_prompt_graph_leaves_the_decode_graphs(cards, tiny_model, caplog):
+    def spoil(_, __, logits):
+        return -logits if torch.cuda.is_current_stream_capturing() and logits.shape[1] == 32 else logits
+
+    cards(Card())
+    model, probe, executor = paged_model(tiny_model, attention_kernel(), "cuda")
+    model.lm_head.register_forward_hook(spoil)
+    graphs = with_graphs(executor(), probe, Buckets(GraphLimits(32), 8, CONTEXT))
+    assert (len(graphs.buckets.decode), graphs.buckets.mixed) == (2, [])
+    assert "without CUDA graphs for prompts: it is off by" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("token_seconds", "room", "tokens"),
+    [
+        (1e-6, 2**30, [2048]),
+        (5e-5, 2**30, range(1024, 1500)),
+        (1e-3, 2**30, [256]),
+        (1e-6, 2**23, [256, 512]),
+    ],
+    ids=["fast card", "slower card", "slowest card", "no room"],
+)
+def test_steps_are_replayed_while_their_launches_matter_and_their_memory_does_not(
+    cards, tiny_model, monkeypatch, token_seconds, room, tokens
+):
+    def seconds(work, *_):
+        work()
+        return max(0.044, token_seconds * sum(span.width for span in work.args[0].spans))
+
+    cards(Card())
+    monkeypatch.setattr("runner.kernels.timing.seconds", seconds)
+    _, _, executor = paged_model(tiny_model, attention_kernel(), "cuda")
+    assert graph_limits(executor(), 2048, CONTEXT, {0: room}).tokens in tokens
 
 
 def test_the_device_is_usable_after_cuda_voids_a_capture(gpu):

@@ -1,0 +1,92 @@
+"""Times torch's attention kernels against Triton's on wide chunks of a prompt, for one kind of layer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from runner.engine.cache.layout import CacheLayout
+from runner.engine.cost import attention_pairs
+from runner.engine.plan import Span
+from runner.kernels.cuda.attention import TritonAttention
+from runner.kernels.cuda.chunk_attention import CUDNN_PIECES, library_kernels
+from runner.kernels.paged import ChunkAttention, ChunkChoice, chunk_kernel_name
+from runner.kernels.reference import ReferenceChunks
+from runner.kernels.timing import race
+from runner.model.kernel_checks import TOLERANCE
+from runner.model.paged.cache import reserve
+from runner.model.paged.collator import collate
+from runner.model.paged.layers import AttentionLayer
+
+_NARROWER_WIDTHS = (1024, 512, 128)  # after a full step's
+_STREAMS = 3  # share that step, so that a kernel which pads its chunk is checked doing so
+_LONGEST_PAST = sum(CUDNN_PIECES) + 100  # a piece of each size, and an odd end
+_TRITON = "triton attention for long prompts"
+
+
+@torch.inference_mode()
+def choose_chunk_kernel(
+    layer: AttentionLayer, block_size: int, step_tokens: int, context: int
+) -> ChunkChoice | None:
+    """The fastest kernel for a full step's chunk, and how narrow a chunk it still wins; None for Triton."""
+    widest = min(step_tokens, context) - _STREAMS
+    rivals = _rivals(layer, step_tokens)
+    if not rivals or widest < _NARROWER_WIDTHS[-1]:
+        return None
+    past = min(_LONGEST_PAST, context - widest)
+
+    def race_at(width: int, kernels: Sequence[ChunkAttention]) -> tuple[ChunkAttention | None, float]:
+        """The winner unless it is Triton, and Triton's seconds."""
+        attend = _trial(layer, block_size, past, width)
+        candidates = {_TRITON: partial(attend, None)}
+        candidates |= {chunk_kernel_name(kernel): partial(attend, kernel) for kernel in kernels}
+        name, times = race(candidates, attend(None), TOLERANCE[layer.dtype], replayed=False)
+        return next((kernel for kernel in kernels if chunk_kernel_name(kernel) == name), None), times.get(
+            _TRITON, 0
+        )
+
+    winner, triton_seconds = race_at(widest, rivals)
+    if winner is None or not triton_seconds:
+        return None
+    least_width = widest * 3 // 4
+    for width in _NARROWER_WIDTHS:
+        if width < least_width:
+            if race_at(width, [winner])[0] is None:
+                break
+            least_width = width
+    seen = min(past, layer.window.size) if layer.window else past
+    return ChunkChoice(winner, least_width, triton_seconds / attention_pairs(seen, widest))
+
+
+def _rivals(layer: AttentionLayer, step_tokens: int) -> list[ChunkAttention]:
+    if torch.cuda.get_device_capability(layer.device) < (8, 0):
+        return [ReferenceChunks()]
+    return library_kernels(layer.shape, layer.scoring(None), layer.dtype, layer.device, step_tokens)
+
+
+def _trial(
+    layer: AttentionLayer, block_size: int, past: int, width: int
+) -> Callable[[ChunkAttention | None], Tensor]:
+    """What attends to a random chunk after a random `past`, with Triton or with another kernel."""
+    shape, end = layer.shape, past + width
+    layout = CacheLayout(-(-end // block_size), block_size)
+    pages = reserve((layout.blocks + 1, block_size * shape.size), layer.dtype, layer.device)
+    cache = TritonAttention().lay_out(pages.normal_(), shape)
+    span = Span.of(0, [0] * end, past, end, range(layout.blocks), outputs=1)
+    (batch,) = collate([span], layout, layer.device).batches
+    query = pages.new_empty((width, layer.heads, shape.key_dim)).normal_()
+    key = pages.new_empty((width, shape.kv_heads, shape.key_dim)).normal_()
+    sinks = pages.new_full((layer.heads,), 9.0) if layer.has_sinks else None
+    scoring = layer.scoring(sinks)._replace(scale=2 * shape.key_dim**-0.5)
+    value = (
+        key[..., : shape.value_dim]
+        if shape.latent
+        else key.new_empty((*key.shape[:2], shape.value_dim)).normal_()
+    )
+
+    def attend(kernel: ChunkAttention | None) -> Tensor:
+        attention = TritonAttention(ChunkChoice(kernel, width, 0) if kernel else None)
+        return attention(query, key, value, cache, batch, scoring)
+
+    return attend

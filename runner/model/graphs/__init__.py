@@ -1,0 +1,1 @@
+"""Replays steps as CUDA graphs: one launch in place of the hundreds that a forward pass makes."""

@@ -1,0 +1,188 @@
+"""Loads a model, or one rank's shard of it, in this process: places it, tunes it and sizes its cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.checkpoint.contents import Checkpoint, open_checkpoint
+from runner.checkpoint.hub.download import resolve_model
+from runner.engine.cache.layout import CacheLayout
+from runner.kernels.cut import TRITON_CUT, reference_cut
+from runner.model.backends import PagedBackend, choose_cut
+from runner.model.draft import DraftPlan, plan_draft
+from runner.model.graphs.buckets import Buckets, GraphLimits
+from runner.model.graphs.executor import GraphExecutor
+from runner.model.graphs.recording import GRAPHS, graph_limits
+from runner.model.interface import Executor, ServedModel
+from runner.model.layers.packer import Packer
+from runner.model.memory.budgets import describe_budgets
+from runner.model.memory.placement import describe_map
+from runner.model.memory.plan import LoadPlan, plan_load
+from runner.model.memory.rehearsal import GpuAccount, cache_rooms, largest_plan, most_cached
+from runner.model.memory.sizing import cache_bytes, cache_layout, cpu_room, token_bytes
+from runner.model.probe import Probe
+from runner.model.resources import cpu_limit, size_text
+from runner.model.rope import RopeGroups, steer_rope
+from runner.model.step_limits import StepLimits, step_limits
+from runner.model.tuning import TunedModel, take_probe, tune
+from runner.model.weights.network import load_network, resident_bytes
+from runner.options import LoadOptions
+from runner.params import advised_sampling
+from runner.status import ModelInfo
+
+logger = logging.getLogger(__name__)
+
+# Before we change it: the physical cores, or OMP_NUM_THREADS.
+_TORCH_THREADS = torch.get_num_threads()
+
+
+class Peers:
+    """The ranks that hold the rest of a split model. A whole model has none, so here is nothing."""
+
+    def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
+        """The weights have been read, and the model is still untouched."""
+
+    def settle(
+        self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
+    ) -> tuple[TunedModel, CacheLayout, GraphLimits | None]:
+        """What all can do, given what this one can."""
+        return tuned, layout, graphs
+
+    def join(self, executor: Executor) -> Executor:
+        return executor
+
+
+def default_threads() -> int:
+    return min(_TORCH_THREADS, cpu_limit())
+
+
+def load_whole(model: str | Path, options: LoadOptions) -> ServedModel:
+    checkpoint, load_plan, draft = plan_whole(model, options)
+    served = load_planned(model, checkpoint, load_plan, options, Peers())
+    return with_draft(served, draft) if draft else served
+
+
+def plan_whole(
+    model: str | Path, options: LoadOptions, find: Callable[[str | Path, LoadOptions], Path] = resolve_model
+) -> tuple[Checkpoint, LoadPlan, DraftPlan | None]:
+    """The plan without ranks, which leaves room for the draft model."""
+    checkpoint = open_checkpoint(model, options, find)
+    draft = plan_draft(checkpoint, options, find)
+    return checkpoint, plan_load(checkpoint, options, draft.memory if draft else None), draft
+
+
+def load_planned(
+    model: str | Path, checkpoint: Checkpoint, load_plan: LoadPlan, options: LoadOptions, peers: Peers
+) -> ServedModel:
+    """Read the weights of a model, or of one rank's shard of it, and make it ready."""
+    threads = options.threads or default_threads()
+    torch.set_num_threads(threads)
+    logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
+    account = GpuAccount(load_plan.budgets)
+    network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
+    with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
+        peers.meet(network, partial(take_probe, network, load_plan, options))
+        tuned = tune(network, load_plan, options, threads)
+    rope = steer_rope(network, load_plan.context)
+    cut = choose_cut(account.gpus, tuned.probe.vocab_size, options)
+
+    limits = step_limits(options, on_gpu=bool(account.gpus))
+    layout, graphs = _fit_cache(tuned, load_plan, options, limits, account)
+    tuned, layout, graphs = peers.settle(tuned, layout, graphs)
+    sequences = min(limits.sequences, layout.seats or limits.sequences)
+    context = layout.longest(load_plan.context)
+    executor = tuned.executor(layout, Buckets(graphs, sequences, context) if graphs else None)
+
+    kernels = list(tuned.kernels)
+    if cut is not reference_cut:
+        kernels.append(TRITON_CUT)
+    if isinstance(executor, GraphExecutor):
+        kernels.append(GRAPHS)
+    info = ModelInfo(
+        model_id=str(model),
+        dtype=str(load_plan.precision.arithmetic).removeprefix("torch."),
+        quantization=load_plan.precision.quantization,
+        device_map=describe_map(load_plan.device_map, load_plan.footprint),
+        kernels=tuple(kernels),
+        paged=isinstance(tuned.backend, PagedBackend),
+        vocab_size=tuned.probe.vocab_size,
+        weight_bytes=resident_bytes(network),
+        cache_bytes=cache_bytes(tuned.backend, load_plan, layout),
+        cache_tokens=layout.tokens(context),
+        block_size=options.block_size,
+        max_model_len=context,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=limits.tokens,
+        sampling_defaults=advised_sampling(checkpoint.generation),
+    )
+    _log_summary(info, load_plan.context)
+
+    executor = peers.join(executor)
+    rope_switch = None
+    if rope is not None and context > rope.scaling.switch:
+        executor = RopeGroups(executor, rope)
+        rope_switch = None if rope.scaling.dynamic else rope.scaling.switch
+    return ServedModel(
+        executor,
+        checkpoint.tokenizer,
+        info,
+        layout,
+        checkpoint.eos_token_ids,
+        checkpoint.files,
+        rope_switch,
+        cut,
+    )
+
+
+def with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
+    if served.can_rewind:
+        logger.info("Loading the draft model %s", plan.model)
+        draft = load_whole(plan.model, plan.options)
+        if draft.can_rewind:
+            return replace(served, draft=draft, info=replace(served.info, draft_model=str(plan.model)))
+        draft.executor.close()
+    logger.warning("Serving without DRAFT_MODEL: both models must be paged, and have no recurrent layers")
+    return served
+
+
+def _fit_cache(
+    tuned: TunedModel, load_plan: LoadPlan, options: LoadOptions, limits: StepLimits, account: GpuAccount
+) -> tuple[CacheLayout, GraphLimits | None]:
+    """The largest cache that fits beside the graphs, and which steps those replay."""
+    backend, context = tuned.backend, load_plan.context
+    rooms = cpu_room(load_plan, resident_bytes(tuned.model), options)
+    if not account.gpus:
+        return cache_layout(backend, load_plan, rooms, limits, options), None
+
+    small = backend.probe_layout(tuned.probe)
+    graphs = None
+    if isinstance(backend, PagedBackend):
+        context = min(context, most_cached(token_bytes(backend, load_plan)))
+        plan = largest_plan(limits, context, small)
+        if backend.uses_triton:
+            eager = backend.executor(tuned.model, small, tuned.threads)
+            graphs = graph_limits(eager, limits.tokens, context, account.rooms())
+    else:
+        plan = largest_plan(limits, min(context, limits.tokens), small, resumes=False)
+    # All graphs share the memory of the largest, so those alone are recorded here.
+    sample = tuned.executor(small, Buckets(graphs, limits.sequences, context).largest() if graphs else None)
+    rooms |= cache_rooms(sample, plan, account)
+    graphs = sample.buckets.limits if isinstance(sample, GraphExecutor) else None
+    return cache_layout(backend, load_plan, rooms, limits, options), graphs
+
+
+def _log_summary(info: ModelInfo, wanted_context: int) -> None:
+    logger.info("Device map: %s", "; ".join(f"{device}: {part}" for device, part in info.device_map.items()))
+    form = "" if info.quantization == "none" else f" ({info.quantization})"
+    logger.info("Weights: %s%s; arithmetic in %s", size_text(info.weight_bytes), form, info.dtype)
+    logger.info("Kernels: %s", ", ".join(info.kernels))
+    logger.info("Cache: %s tokens in %s", f"{info.cache_tokens:,}", size_text(info.cache_bytes))
+    if info.max_model_len < wanted_context:
+        logger.info(
+            "Context: %d tokens, all that the cache holds, not %d", info.max_model_len, wanted_context
+        )

@@ -1,0 +1,64 @@
+"""Finds the fastest backend and swaps under which a model still passes its probe."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from runner.engine.cache.layout import CacheLayout
+from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend
+from runner.model.graphs.buckets import Buckets
+from runner.model.graphs.recording import with_graphs
+from runner.model.interface import Executor
+from runner.model.memory.plan import LoadPlan
+from runner.model.probe import Probe, tolerance_for
+from runner.model.rope import rope_scaling
+from runner.model.swaps.cpu import tune_for_cpu
+from runner.model.swaps.tuner import Tuner
+from runner.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """A model, the backend that it passed the probe on, and the names of the kernels there."""
+
+    model: Any
+    probe: Probe
+    backend: PagedBackend | PaddedBackend
+    kernels: list[str]
+    threads: int
+
+    def executor(self, layout: CacheLayout, buckets: Buckets | None = None) -> Executor:
+        """With a new cache, and with a graph for each of `buckets` if they pass the probe."""
+        if buckets is not None and isinstance(self.backend, PagedBackend):
+            return with_graphs(self.backend.executor(self.model, layout, self.threads), self.probe, buckets)
+        return self.backend.executor(self.model, layout, self.threads)
+
+
+def take_probe(model: Any, load_plan: LoadPlan, options: LoadOptions) -> Probe:
+    """Of the model as transformers made it."""
+    scaling = rope_scaling(model.config.get_text_config())
+    context = min(load_plan.context, scaling.switch) if scaling else load_plan.context
+    tolerance = tolerance_for(load_plan.precision, load_plan.native_cpu)
+    return Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
+
+
+def tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) -> TunedModel:
+    """Changes `model` in place. Raises ModelLoadError if no backend gives its logits."""
+    scaling = rope_scaling(model.config.get_text_config())
+    obstacle = None
+    if scaling and scaling.dynamic and load_plan.context > scaling.switch:
+        obstacle = f"past {scaling.switch} tokens its cached keys depend on the prompt's length"
+    probe = take_probe(model, load_plan, options)
+    backend = choose_backend(model, probe, options, threads, load_plan.context, obstacle)
+    tuner = Tuner(partial(backend_fault, model, backend, probe, threads))
+    if isinstance(backend, PagedBackend) and backend.is_native:
+        eager = backend.executor(model, backend.probe_layout(probe), threads)
+        if backend.uses_triton:
+            from runner.model.swaps.cuda import tune_for_gpu  # imports Triton
+
+            tune_for_gpu(model, tuner, probe.step(eager))
+        elif load_plan.native_cpu:
+            tune_for_cpu(model, tuner, eager.cache)
+    elif load_plan.native_cpu:
+        tune_for_cpu(model, tuner)
+    return TunedModel(model, probe, backend, [*backend.names, *tuner.kept], threads)
