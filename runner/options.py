@@ -40,7 +40,7 @@ class LoadOptions:
     # Bytes, by GPU index or "cpu". One number holds for each GPU, or for the CPU if there is none.
     max_memory: Mapping[int | str, int] | int | None = None
     gpu_memory_utilization: float | None = None
-    tensor_parallel_size: int = 1  # the ranks that each compute a share of every layer
+    tensor_parallel_size: int = 1  # the ranks that each compute a shard of every layer
     pipeline_parallel_size: int = 1  # the fewest GPUs to split the layers over
     device_map: Mapping[str, int | str] | None = None  # accelerate's form; replaces the planned one
     kv_cache_bytes: int | None = None
@@ -64,10 +64,13 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
-            if (value := getattr(self, name)) not in get_args(kind):
+            value = getattr(self, name)
+            if value not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
         for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and not value > 0:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value!r}")
-        if (share := self.gpu_memory_utilization) is not None and not 0 < share <= 1:
+        share = self.gpu_memory_utilization
+        if share is not None and not 0 < share <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")

@@ -54,11 +54,11 @@ class Admission:
             return True
         if len(active) + len(new) > self._max_sequences or self._prompt_seconds(active) > _MAX_PROMPT_WAIT:
             return False
-        return all(
-            self._fits(count, context)
-            and self._pacer.mixed_seconds(count, context) <= limit * (1 - _PROMPT_SHARE)
-            for count, context in _peaks(self._forecast([*active, *new], _LONG))
-        )
+        for streams, context in _peaks(self._forecast([*active, *new], _LONG)):
+            keeps_pace = self._pacer.mixed_seconds(streams, context) <= limit * (1 - _PROMPT_SHARE)
+            if not (keeps_pace and self._fits(streams, context)):
+                return False
+        return True
 
     def retry_after(self, active: Sequence[Load]) -> float:
         """Seconds until the waiting prompts are nearly read and the first sequence has ended."""
@@ -77,7 +77,8 @@ class Admission:
         lengths = sorted(self._lengths.copy())  # the copy is atomic, and other threads append
         usual = _expected_length(lengths, 0, _LONG)
         # Replies that are running longer than usual are news too, and more recent than any finished one.
-        lengths = sorted(lengths + [2 * load.written for load in loads if load.written > usual > load.least])
+        running_long = [2 * load.written for load in loads if load.written > usual > load.least]
+        lengths = sorted(lengths + running_long)
         forecasts = []
         for load in loads:
             remaining = _expected_length(lengths, load.written, quantile) - load.written
@@ -100,7 +101,10 @@ class Admission:
 def _expected_length(lengths: list[int], written: int, quantile: float) -> int:
     """That quantile of the sorted `lengths` that exceed `written`; twice `written` if none does."""
     first = bisect_right(lengths, written)
-    return lengths[first + int((len(lengths) - first) * quantile)] if first < len(lengths) else 2 * written
+    longer = len(lengths) - first
+    if not longer:
+        return 2 * written
+    return lengths[first + int(longer * quantile)]
 
 
 def _peaks(forecasts: Sequence[_Forecast]) -> Iterator[tuple[int, int]]:

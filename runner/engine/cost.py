@@ -82,7 +82,8 @@ class StepCost:
         return self._drift * float(sum(map(mul, self.rates, work)))
 
     def observe(self, work: Work, seconds: float) -> None:
-        if (expected := self.seconds(work)) > 0:
+        expected = self.seconds(work)
+        if expected > 0:
             seconds = min(seconds, 4 * expected)  # one stall says little about the next step
             self._drift *= (max(seconds, expected / 4) / expected) ** _SMOOTHING
         amounts = (work.steps, work.outputs, work.tokens, work.context, work.eager)
@@ -106,7 +107,8 @@ class StepCost:
         rows = np.array([np.divide(average.work, max(average.seconds, 1e-9)) for average in averages])
         before = self.seconds(latest)
         self.rates = Work(*_non_negative_fit(rows * weights[:, None], weights).tolist())
-        if before > 0 and (after := self.seconds(latest)) > 0:
+        after = self.seconds(latest)
+        if before > 0 and after > 0:
             # What the new rates now explain must leave the drift, or it would count twice.
             low, high = sorted((1.0, self._drift))
             self._drift = min(max(self._drift * before / after, low), high)

@@ -50,9 +50,8 @@ def plan_draft(
         draft = open_checkpoint(options.draft_model, own, find)
         _check_vocabulary(target, draft)
         if device == "cpu" and draft.scheme.name == "none" and native_attention("cpu", options):
-            own = replace(
-                own, quantization="int8", dtype="auto"
-            )  # Rounding a draft cannot change the output.
+            # Rounding a draft cannot change the output.
+            own = replace(own, quantization="int8", dtype="auto")
         load_plan = plan_load(draft, own)
     except ModelLoadError as error:
         raise ModelLoadError(f"cannot use the draft model {options.draft_model}: {error}") from error
@@ -69,11 +68,13 @@ def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
     """Models of one family may name their added tokens differently, and pad their logits to other widths."""
     added = {index for each in (target, draft) for index in each.tokenizer.added_tokens_decoder}
     ours, theirs = (_words(each.tokenizer, added) for each in (target, draft))
-    if differing := len({index for index, _ in ours ^ theirs}):
+    differing = len({index for index, _ in ours ^ theirs})
+    if differing:
         raise ModelLoadError(f"its vocabulary differs from the model's in {differing:,} tokens")
-    widths = [each.skeleton.config.get_text_config().vocab_size for each in (target, draft)]
-    if widths[1] < (needed := min(widths[0], max(target.tokenizer.get_vocab().values()) + 1)):
-        raise ModelLoadError(f"its vocabulary has {widths[1]:,} tokens, and the model's has {needed:,}")
+    target_size, draft_size = (each.skeleton.config.get_text_config().vocab_size for each in (target, draft))
+    needed = min(target_size, max(target.tokenizer.get_vocab().values()) + 1)
+    if draft_size < needed:
+        raise ModelLoadError(f"its vocabulary has {draft_size:,} tokens, and the model's has {needed:,}")
 
 
 def _words(tokenizer: Any, added: set[int]) -> set[tuple[int, str]]:

@@ -17,6 +17,8 @@ from runner.kernels.cuda.capture import hand_over
 from runner.model.layers.rebind import shadow
 from runner.model.passes import input_device
 
+_HOOK = "_hf_hook"
+
 # What has been copied in this pass: a tensor's id and a card, to the tensor and its copy there.
 Copies = dict[tuple[int, torch.device], tuple[Tensor, Tensor]]
 
@@ -42,14 +44,16 @@ class _Handover(ModelHook):  # type: ignore[misc]
 
 
 def hand_over_directly(model: nn.Module, undo: ExitStack) -> bool:
-    hooks = {module: hook for module in model.modules() if (hook := getattr(module, "_hf_hook", None))}
-    if not hooks or not all(type(hook) is AlignDevicesHook and not hook.offload for hook in hooks.values()):
+    """A swap. Only the modules at which a pass changes cards keep a hook that does anything."""
+    hooks = {module: _hook_of(module) for module in model.modules() if _hook_of(module)}
+    only_move_inputs = all(type(hook) is AlignDevicesHook and not hook.offload for hook in hooks.values())
+    if not hooks or not only_move_inputs:
         return False
     copies: Copies = {}
     entered = set(_outermost(model, None))
     for module, hook in hooks.items():
         own = _Handover(_card(hook), _skipped_keys(hook), copies) if module in entered else ModelHook()
-        shadow(module, "_hf_hook", own, undo)
+        shadow(module, _HOOK, own, undo)
     undo.enter_context(model.register_forward_hook(lambda *_: copies.clear(), always_call=True))
     return True
 
@@ -59,7 +63,8 @@ def leave_logits(model: Any, undo: ExitStack) -> None:
 
     After the next pass, `rows_device` says where `logits_to_keep` must be.
     """
-    if isinstance(hook := getattr(model, "_hf_hook", None), AlignDevicesHook):
+    hook = _hook_of(model)
+    if isinstance(hook, AlignDevicesHook):
         shadow(hook, "skip_keys", [*_skipped_keys(hook), "logits"], undo)
 
         def note(_: nn.Module, __: Any, output: Any) -> None:
@@ -74,18 +79,23 @@ def rows_device(model: nn.Module) -> torch.device:
 
 
 def has_accelerate_hooks(model: nn.Module) -> bool:
-    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    hooks = map(_hook_of, model.modules())
     return any(hook and type(hook) not in (ModelHook, _Handover) for hook in hooks)
 
 
 def _outermost(parent: nn.Module, device: torch.device | None) -> Iterator[nn.Module]:
     """The hooked modules whose arguments may come from another card than `device`, their parent's."""
     for child in parent.children():
-        hook = getattr(child, "_hf_hook", None)
+        hook = _hook_of(child)
         own = _card(hook) if hook and type(child).forward is not nn.Module.forward else device
         if own != device:
             yield child
         yield from _outermost(child, own)
+
+
+def _hook_of(module: nn.Module) -> Any:
+    """accelerate keeps it under a private name."""
+    return getattr(module, _HOOK, None)
 
 
 def _card(hook: Any) -> torch.device:

@@ -6,7 +6,6 @@ Assigning to the globals themselves would change every other model of that class
 import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -16,7 +15,10 @@ from torch import nn
 def shadow(owner: object, name: str, value: Any, undo: ExitStack) -> None:
     """Set an attribute of this one object until `undo` is closed."""
     own = vars(owner)
-    undo.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
+    if name in own:
+        undo.callback(own.__setitem__, name, own[name])
+    else:
+        undo.callback(own.pop, name)
     own[name] = value
 
 
@@ -61,12 +63,11 @@ def _local_function(scope: dict[str, Any], name: str) -> Any:
     """The function of that name, if its file defines it."""
     value = scope.get(name)
     # With the `kernels` package, transformers wraps a function that may be swapped in a module.
-    cells = type(value).forward.__closure__ or () if isinstance(value, nn.Module) else ()
+    cells = (type(value).forward.__closure__ or ()) if isinstance(value, nn.Module) else ()
     for candidate in (value, *(cell.cell_contents for cell in cells)):
-        if (
-            isinstance(candidate, FunctionType)
-            and getattr(inspect.unwrap(candidate), "__globals__", None) is scope
-        ):
+        if not isinstance(candidate, FunctionType):
+            continue
+        if getattr(inspect.unwrap(candidate), "__globals__", None) is scope:
             return candidate
     return None
 
@@ -74,7 +75,8 @@ def _local_function(scope: dict[str, Any], name: str) -> Any:
 def _copy(function: Any, scope: dict[str, Any]) -> Any:
     """With `scope` as its globals. A decorator keeps its own, and wraps the copy in place of the original."""
     closure = function.__closure__
-    if (inner := getattr(function, "__wrapped__", None)) is not None:
+    inner = getattr(function, "__wrapped__", None)
+    if inner is not None:
         cells = (CellType(_copy(inner, scope)) if _holds(cell, inner) else cell for cell in closure or ())
         closure, scope = tuple(cells), function.__globals__
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)

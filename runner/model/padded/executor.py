@@ -36,22 +36,23 @@ class PaddedMeter(Meter):
         new: list[Span] = []
         decoding: list[Span] = []
         for span in sorted(spans, key=lambda span: -span.end):
-            if not self.batches or (span.start and span.width > 1):
+            is_later_chunk = span.start > 0 and span.width > 1
+            if is_later_chunk or not self.batches:
                 yield [span]
                 continue
-            group = decoding if span.start else new
-            lengths = [member.end for member in (*group, span)]
-            if len(lengths) * lengths[0] > 2 * sum(lengths) + _FREE_PADDING:
-                yield group.copy()
-                group.clear()
-            group.append(span)
+            batch = decoding if span.start else new
+            if _is_mostly_padding([*batch, span]):
+                yield batch.copy()
+                batch.clear()
+            batch.append(span)
         yield from filter(None, (new, decoding))
 
     def step(self, spans: Sequence[Span]) -> Work:
-        groups = list(self.passes(spans))
-        padded = super().step([group[0] for group in groups for _ in group])
-        passes = sum(1 + self._further_passes(group[0].start, group[0].width) for group in groups)
-        return padded._replace(steps=passes, outputs=sum(span.outputs for span in spans))
+        batches = list(self.passes(spans))
+        as_long_as_the_longest = [batch[0] for batch in batches for _ in batch]
+        passes = sum(1 + self._further_passes(batch[0].start, batch[0].width) for batch in batches)
+        outputs = sum(span.outputs for span in spans)
+        return super().step(as_long_as_the_longest)._replace(steps=passes, outputs=outputs)
 
     def decode(self, sequences: int, context: int) -> Work:
         return super().decode(sequences, context)._replace(steps=1 if self.batches else sequences)
@@ -61,6 +62,11 @@ class PaddedMeter(Meter):
 
     def _further_passes(self, start: int, width: int) -> int:
         return width - 1 if start and not self.chunks else 0
+
+
+def _is_mostly_padding(batch: list[Span]) -> bool:
+    real_tokens = sum(span.end for span in batch)
+    return len(batch) * batch[0].end > 2 * real_tokens + _FREE_PADDING
 
 
 class PaddedExecutor:
@@ -101,24 +107,31 @@ class PaddedExecutor:
         torch.cuda.empty_cache()
 
     def _run(self, spans: list[Span], drawn: Tensor | None) -> Tensor:  # [spans, last positions, vocab]
-        start, width, device = spans[0].start, spans[0].width, input_device(self._model)
-        caches = [self._snapshots.at(span.key, span.start) for span in spans]
-        cache = join_caches(caches, start) if start and len(spans) > 1 else copy.deepcopy(caches[0])
+        longest, device = spans[0], input_device(self._model)
+        start, width = longest.start, longest.width
+        cache = self._joined_cache(spans)
         ids = torch.tensor([(0,) * (width - span.width) + span.inputs for span in spans], device=device)
         ids = filled_in(ids, drawn)
-        padding = torch.tensor([[spans[0].end - span.end] for span in spans], device=device)
-        positions = torch.arange(spans[0].end, device=device) - padding  # negative in the padding
+        padding = torch.tensor([[longest.end - span.end] for span in spans], device=device)
+        positions = torch.arange(longest.end, device=device) - padding  # negative in the padding
 
-        logits, keep = [], max(1, *(span.outputs for span in spans))
+        logits = []
+        keep = max(1, *(span.outputs for span in spans))
         at_once = width if self._padding.chunks or not start else 1
         for done in range(at_once, width + 1, at_once):
             part, cache = self._pass(ids[:, done - at_once : done], positions[:, : start + done], cache, keep)
             logits.append(part[:, -keep:])
         for row, span in enumerate(spans):
-            self._snapshots.add(
-                span.key, span.end, cache_row(cache, row, span.end) if len(spans) > 1 else cache
-            )
+            own_cache = cache_row(cache, row, span.end) if len(spans) > 1 else cache
+            self._snapshots.add(span.key, span.end, own_cache)
         return torch.cat(logits, dim=1)
+
+    def _joined_cache(self, spans: list[Span]) -> Any:
+        """A copy, since the model changes its cache in place and a pass may have to be run again."""
+        caches = [self._snapshots.at(span.key, span.start) for span in spans]
+        if len(spans) > 1 and spans[0].start:
+            return join_caches(caches, spans[0].start)
+        return copy.deepcopy(caches[0])
 
     def _pass(self, ids: Tensor, positions: Tensor, cache: Any, keep: int) -> tuple[Tensor, Any]:
         """`positions` covers the cache's tokens too."""

@@ -29,14 +29,17 @@ def paged_attention(
     query, key, value = query[0], key[0].transpose(0, 1), value[0].transpose(0, 1)
     if settings.get("scaling") is None:
         settings["scaling"] = query.shape[2] ** -0.5
-    if (latent := latent_of(module)) is not None:
+    latent = latent_of(module)
+    if latent is not None:
         query = latent.absorb(query)
     output = paged_step.attend(module, query.transpose(0, 1), key, value, attention_mask, settings)
-    return (output if latent is None else latent.expand(output))[None], None
+    if latent is not None:
+        output = latent.expand(output)
+    return output[None], None
 
 
 class Latent(nn.Module):
-    """Stands in for the `expand_kv` of latent attention, so that the latent is cached and not its expansion.
+    """Stands in for the `expand_kv` of latent attention (MLA), so that only the latent is cached.
 
     The expansion is linear, so it can be applied to the queries and the results instead of every key.
     """
@@ -51,10 +54,10 @@ class Latent(nn.Module):
     def forward(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:  # all [1, 1, tokens, size]
         if not hasattr(self, "to_keys"):
             # Read by expanding the identity, which works whatever form the weights are in.
-            identity = torch.eye(rank := latent.shape[3], dtype=latent.dtype, device=latent.device)
-            keys, values = self._expand_kv(
-                identity[None, None], rotary.new_zeros(1, 1, rank, rotary.shape[3])
-            )
+            rank = latent.shape[3]
+            identity = torch.eye(rank, dtype=latent.dtype, device=latent.device)
+            no_rotary = rotary.new_zeros(1, 1, rank, rotary.shape[3])
+            keys, values = self._expand_kv(identity[None, None], no_rotary)
             plain = keys[0, :, :, : keys.shape[3] - rotary.shape[3]]
             self.to_keys = nn.Buffer(plain.mT.contiguous(), persistent=False)
             self.to_values = nn.Buffer(values[0].contiguous(), persistent=False)

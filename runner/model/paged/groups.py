@@ -13,6 +13,8 @@ from runner.model.paged.layers import AttentionLayer, Layer
 _MOST_GROUPS = 16  # each costs a table for each sequence
 _MOST_WASTE = 0.15  # of a block, on average over the groups
 
+_Members = tuple[Window | None, list[int]]  # a group's window and layers
+
 
 class BlockPart(NamedTuple):
     """A layer's part of each block. `offset` is in bytes for each token."""
@@ -43,37 +45,50 @@ def group_layers(layers: Sequence[Layer], context: int) -> LayerGroups:
     """The fewest groups that waste little. Failing that, one group in which windows keep all their blocks."""
     attention = {index: layer for index, layer in enumerate(layers) if isinstance(layer, AttentionLayer)}
     stored = {index: layer for index, layer in attention.items() if not _borrows(layer, layers)}
-    kinds: dict[Window | None, list[int]] = defaultdict(list)
-    for index, layer in stored.items():
-        kinds[layer.window if layer.window and layer.window.size < context else None].append(index)
-    sizes = {kind: sum(stored[index].token_bytes for index in members) for kind, members in kinds.items()}
-
-    groups = _arrange([(None, list(stored))], stored)
-    for parts in range(1, _MOST_GROUPS if any(kinds) else 0):
-        counts = {kind: -(-size * parts // min(sizes.values())) for kind, size in sizes.items()}
-        if sum(counts.values()) > _MOST_GROUPS:
-            break
-        # Dealt by turns, so that each group has its share of every device.
-        dealt = [(kind, kinds[kind][n::count]) for kind, count in counts.items() for n in range(count)]
-        tried = _arrange(
-            sorted((group for group in dealt if group[1]), key=lambda group: bool(group[0])), stored
-        )
-        if sum(sizes.values()) >= (1 - _MOST_WASTE) * len(tried.windows) * tried.token_bytes.total():
-            groups = tried
-            break
+    groups = _grouped_by_window(stored, context) or _arrange([(None, list(stored))], stored)
     for index, layer in attention.items():
         if index not in stored and layer.repeats is not None:
             groups.places[index] = groups.places[layer.repeats]
     return groups
 
 
+def _grouped_by_window(layers: dict[int, AttentionLayer], context: int) -> LayerGroups | None:
+    """Cuts the smallest kind of layer into ever more groups, and the others into groups of that size."""
+    kinds: dict[Window | None, list[int]] = defaultdict(list)
+    for index, layer in layers.items():
+        frees_blocks = layer.window is not None and layer.window.size < context
+        kinds[layer.window if frees_blocks else None].append(index)
+    if not any(kinds):
+        return None
+    sizes = {kind: sum(layers[index].token_bytes for index in members) for kind, members in kinds.items()}
+
+    for parts in range(1, _MOST_GROUPS):
+        counts = {kind: -(-size * parts // min(sizes.values())) for kind, size in sizes.items()}
+        if sum(counts.values()) > _MOST_GROUPS:
+            break
+        groups = _arrange(_deal(kinds, counts), layers)
+        block_bytes = len(groups.windows) * groups.token_bytes.total()
+        if sum(sizes.values()) >= (1 - _MOST_WASTE) * block_bytes:
+            return groups
+    return None
+
+
+def _deal(kinds: dict[Window | None, list[int]], counts: dict[Window | None, int]) -> list[_Members]:
+    """By turns, so that each group has layers of every device. Groups with no window come first."""
+    groups = []
+    for kind in sorted(kinds, key=lambda kind: kind is not None):
+        for first in range(min(counts[kind], len(kinds[kind]))):
+            groups.append((kind, kinds[kind][first :: counts[kind]]))
+    return groups
+
+
 def _borrows(layer: AttentionLayer, layers: Sequence[Layer]) -> bool:
+    """Whether it reads an earlier layer's KV cache, and so needs none of its own."""
     return layer.repeats is not None and layers[layer.repeats].device == layer.device
 
 
-def _arrange(
-    members: list[tuple[Window | None, list[int]]], layers: dict[int, AttentionLayer]
-) -> LayerGroups:
+def _arrange(members: list[_Members], layers: dict[int, AttentionLayer]) -> LayerGroups:
+    """Lay each group's layers along the rows of their devices."""
     widest = max((layer.token_bytes for layer in layers.values()), default=0)
     places: dict[int, BlockPart] = {}
     rows: dict[tuple[torch.device, int], int] = {}
@@ -84,6 +99,7 @@ def _arrange(
             row, offset = ends.get(device, (0, 0))
             if offset + size > widest:
                 row, offset = row + 1, 0
-            places[index], ends[device] = BlockPart(group, row, offset), (row, offset + size)
+            places[index] = BlockPart(group, row, offset)
+            ends[device] = row, offset + size
             rows[device, row] = max(rows.get((device, row), 0), offset + size)
     return LayerGroups(tuple(window for window, _ in members), places, rows)

@@ -34,7 +34,8 @@ class _Pass:
     def lend_positions(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         name = "cache" if "cache" in kwargs else "past_key_values"
         device = (args[0] if args else kwargs["hidden_states"]).device
-        if (positions := self._arguments["position_ids"]).device != device:
+        positions = self._arguments["position_ids"]
+        if positions.device != device:
             (positions,) = hand_over([positions], device)
         return args, kwargs | {name: _Positions(positions[0])}
 
@@ -58,8 +59,10 @@ def open_seams(model: nn.Module, undo: ExitStack) -> None:
     stand_ins = {name: partial(current.call, stand_in) for name, stand_in in STAND_INS.items()}
     needs_pass = False
     for module in list(model.modules()):
-        if callable(expand_kv := getattr(module, "expand_kv", None)):
-            module.latent = latent = Latent(expand_kv)
+        expand_kv = getattr(module, "expand_kv", None)
+        if callable(expand_kv):
+            latent = Latent(expand_kv)
+            module.latent = latent
             undo.callback(delattr, module, "latent")
             shadow(module, "expand_kv", latent.forward, undo)
         if not _names(type(module).forward).isdisjoint(stand_ins):

@@ -16,7 +16,7 @@ from runner.model.paged.layers import AttentionLayer, Layer, RecurrentLayer
 
 
 class LayerParts:
-    """Takes modules by transformers' usual names. Every method raises ValueError for what it lacks."""
+    """Finds modules by transformers' usual names. Every method raises ValueError for what it lacks."""
 
     def __init__(self, layer: nn.Module, library: Library, arena: Arena) -> None:
         self._layer, self._library, self._arena = layer, library, arena
@@ -63,7 +63,7 @@ class LayerParts:
         inputs, gate, beta, step = (
             self._matrix(f"linear_attn.in_proj_{end}") for end in ("qkv", "z", "b", "a")
         )
-        norm = self._take("linear_attn.norm")
+        mixer, norm = self._take("linear_attn"), self._take("linear_attn.norm")
         return FusedDelta(
             index=index,
             inputs=inputs,
@@ -72,7 +72,7 @@ class LayerParts:
             step=step,
             output=self._matrix("linear_attn.out_proj"),
             taps=_tensor(self._take("linear_attn.conv1d"), "weight").flatten(1).T.contiguous(),
-            rates=-_tensor(mixer := self._take("linear_attn"), "A_log").exp(),
+            rates=-_tensor(mixer, "A_log").exp(),
             step_bias=_tensor(mixer, "dt_bias"),
             norm=RmsNorm(_tensor(norm, "weight"), _epsilon(norm)),
             key_dim=key_dim,
@@ -82,14 +82,10 @@ class LayerParts:
         if "mlp.gate" not in self._held:
             return FusedFeed(mlp=self._mlp("mlp"))
         up, down = self._matrix("mlp.experts.up"), self._matrix("mlp.experts.down")
-        # Some experts clamp their gates, which ordinary inputs would not show.
-        gate, value = (large := torch.linspace(-200, 200, up.outputs).roll(up.outputs // 4)[None]).chunk(
-            2, -1
-        )
-        apply_gate = getattr(self._layer.get_submodule("mlp.experts"), "_apply_gate", None)
-        if apply_gate is None or not apply_gate(large).equal(silu(gate) * value):
+        if not _is_gated_by_silu(self._layer.get_submodule("mlp.experts"), up.outputs):
             raise ValueError("its experts are not gated by SiLU")
-        router, shared = self._take("mlp.gate"), "mlp.shared_expert_gate" in self._held
+        router = self._take("mlp.gate")
+        shared = "mlp.shared_expert_gate" in self._held
         scores = PackedMatrix(self._library, [Weights(_tensor(router, "weight"))], self._arena)
         return FusedFeed(
             mlp=self._mlp("mlp.shared_expert") if shared else None,
@@ -107,13 +103,15 @@ class LayerParts:
         )
 
     def _matrix(self, name: str) -> PackedMatrix:
-        if not isinstance(matrix := getattr(self._held.pop(name, None), "matrix", None), PackedMatrix):
+        matrix = getattr(self._held.pop(name, None), "matrix", None)
+        if not isinstance(matrix, PackedMatrix):
             raise ValueError(f"a layer has no packed {name}")
         return matrix
 
     def _norm(self, name: str) -> RmsNorm:
         """Some norms store their gains less 1."""
-        weight, epsilon = _tensor(module := self._take(name), "weight"), _epsilon(module)
+        module = self._take(name)
+        weight, epsilon = _tensor(module, "weight"), _epsilon(module)
         gains = module(torch.full((1, 1, *weight.shape), 1000.0))
         return RmsNorm(weight + 1 if (gains - weight).mean() > 0.5 else weight, epsilon)
 
@@ -124,17 +122,27 @@ class LayerParts:
         return module
 
 
+def _is_gated_by_silu(experts: nn.Module, outputs: int) -> bool:
+    """Tried on large inputs: some experts clamp their gates, which ordinary ones would not show."""
+    large = torch.linspace(-200, 200, outputs).roll(outputs // 4)[None]
+    gate, value = large.chunk(2, -1)
+    apply_gate = getattr(experts, "_apply_gate", None)
+    return apply_gate is not None and bool(apply_gate(large).equal(silu(gate) * value))
+
+
 def _holds_tensors(module: nn.Module) -> bool:
     return bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
 def _tensor(module: Any, name: str) -> Tensor:
-    if not isinstance(tensor := getattr(module, name, None), Tensor) or not tensor.is_cpu:
+    tensor = getattr(module, name, None)
+    if not isinstance(tensor, Tensor) or not tensor.is_cpu:
         raise ValueError(f"a layer's {type(module).__name__} has no {name} on the CPU")
     return tensor.detach().float()
 
 
 def _epsilon(norm: nn.Module) -> float:
-    if (epsilon := getattr(norm, "variance_epsilon", getattr(norm, "eps", None))) is None:
+    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    if epsilon is None:
         raise ValueError(f"a layer's {type(norm).__name__} is not an RMS norm")
     return float(epsilon)

@@ -48,25 +48,36 @@ class _Branch:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[1] + args[0] if func in ADDITIONS and isinstance(args[0], Tensor) else NotImplemented
+        if func not in ADDITIONS or not isinstance(args[0], Tensor):
+            return NotImplemented
+        residual, branch = args
+        return branch + residual
 
 
 def fuse_norms(model: nn.Module, undo: ExitStack) -> bool:
-    fused = {module: norm for module in model.modules() if (norm := _fused_norm(module))}
-    for module, norm in fused.items():
-        replace_forward(module, norm, undo)
-    return bool(fused)
+    fused_any = False
+    for module in model.modules():
+        norm = _fused_norm(module)
+        if norm is not None:
+            replace_forward(module, norm, undo)
+            fused_any = True
+    return fused_any
 
 
 def fuse_residuals(flow: Dataflow, undo: ExitStack) -> bool:
     """Wherever a module's output is added to something, and the sum goes straight to a fused norm."""
-    norms = {id(x): norm for module, x, _ in flow.calls if isinstance(norm := own_forward(module), FusedNorm)}
+    norms = {}  # by their input
+    for call in flow.calls:
+        if isinstance(own_forward(call.module), FusedNorm):
+            norms[id(call.input)] = own_forward(call.module)
     fused_any = False
     for terms, total in flow.sums:
-        alike = all((term.shape, term.dtype) == (total.shape, total.dtype) for term in terms)
+        norm = norms.get(id(total))
+        if norm is None or any((term.shape, term.dtype) != (total.shape, total.dtype) for term in terms):
+            continue
         # The later of the two terms is the branch, and the outermost module that returns it is its source.
         sources = [call.module for call in flow.calls if any(call.output is term for term in terms)]
-        if alike and sources and (norm := norms.get(id(total))) and not _is_read(flow, sources[-1]):
+        if sources and not _is_read(flow, sources[-1]):
             undo.enter_context(sources[-1].register_forward_hook(partial(_as_branch, norm)))
             fused_any = True
     return fused_any
