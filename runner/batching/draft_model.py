@@ -30,6 +30,7 @@ class _Follower:
     """The draft model's copy of a stream. Past its first `agreed` tokens it may hold drafts."""
 
     sequence: Sequence
+    can_follow: bool  # False if the prompt has an id past the draft model's embedding table
     agreed: int = 0
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(_STREAM_MEMORY))
 
@@ -47,6 +48,7 @@ class DraftModel:
         self._pacer = Pacer(StepCost(), model.executor.meter, model.info.max_num_batched_tokens)
         self._most_streams = model.info.max_num_seqs
         self._longest = model.rope_switch or model.info.max_model_len
+        self._vocab_size = model.info.vocab_size
         self._followers: dict[int, _Follower] = {}
         self._acceptance = Acceptance(_MODEL_MEMORY)
         self._idle_steps = self._rest = 0
@@ -55,7 +57,7 @@ class DraftModel:
         return True  # `propose` weighs the cost, and must be asked in order to stop running
 
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
-        streams = [each for each in offers if len(each.tokens) < self._longest]
+        streams = [each for each in offers if self._can_follow(each)]
         length = self._length(streams, budget) if 0 < len(streams) <= self._most_streams else DraftLength()
         self.is_running = length.tokens > 0
         if not self.is_running or any(each.known < len(each.tokens) for each in streams):
@@ -86,12 +88,19 @@ class DraftModel:
         if follower := self._followers.pop(key, None):
             self._tables.rewind(follower.sequence, 0)
 
+    def _can_follow(self, stream: Sequence) -> bool:
+        if len(stream.tokens) >= self._longest:
+            return False
+        if stream.key not in self._followers:
+            # Drawn tokens need no check: a draft model must cover all of the tokenizer's ids.
+            can_follow = max(stream.tokens) < self._vocab_size
+            self._followers[stream.key] = _Follower(Sequence([], stream.salt), can_follow)
+        return self._followers[stream.key].can_follow
+
     def _length(self, streams: list[Sequence], budget: Budget) -> DraftLength:
         self._acceptance.fade()
         usual, rates = self._acceptance.rate(FIRST_RATE), []
         for stream in streams:
-            if stream.key not in self._followers:
-                self._followers[stream.key] = _Follower(Sequence([], stream.salt))
             acceptance = self._followers[stream.key].acceptance
             acceptance.fade()
             rates.append(acceptance.rate(usual))

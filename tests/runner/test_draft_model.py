@@ -128,6 +128,23 @@ def test_a_draft_that_fails_or_has_no_room_only_stops_drafting(always, monkeypat
         assert llm.stats().guessed_tokens == guessed
 
 
+@pytest.mark.parametrize("device", ["cpu", "card"])
+def test_a_prompt_with_an_id_that_the_draft_has_no_row_for_is_not_drafted_for(
+    always, cards, tiny_model, tiny_llm, tmp_path, caplog, device
+):
+    prompts = [[5, 270, 6], [5, 7, 6]]  # The model has 272 rows, and the draft 260.
+    expected = [reply.token_ids for reply in tiny_llm.generate_batch(prompts, greedy(12))]
+    draft = save_tiny_model(tmp_path, vocab_size=260)
+    if device == "card":
+        cards(Card())
+    with LLMPipeline(tiny_model, **OPTIONS, max_num_batched_tokens=32, draft_model=draft) as llm:
+        assert llm.generate(prompts[0], greedy(12)).token_ids == expected[0]
+        assert llm.stats().guessed_tokens == 0
+        assert [reply.token_ids for reply in llm.generate_batch(prompts, greedy(12))] == expected
+        assert llm.stats().guessed_tokens > 0
+    assert "failed" not in caplog.text
+
+
 def test_a_context_goes_on_and_back_with_a_draft(always, tiny_model, tiny_llm):
     def story(llm):
         with llm.context() as context:
