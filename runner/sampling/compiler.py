@@ -1,28 +1,23 @@
-"""Compiles strangers' constraints, within limits of time and memory, and keeps the recent results."""
+"""Compiles strangers' constraints, within limits of time and memory."""
 
 import json
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from runner.errors import GenerationError, InvalidRequestError, OverloadedError
 from runner.sampling.grammar import Grammar, GrammarSource, brief
+from runner.sampling.grammar_cache import Compiled, GrammarCache
+from runner.sampling.trial_process import POLL_SECONDS, TimedOut, run_trial
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_KEPT_RESULTS, _KEPT_BYTES = 64, 2**19  # of source, which compiles to about a hundred times its size
 _LARGE_BYTES = 16 * 1024
-_POLL_SECONDS = 0.02
-_TRIAL_SCRIPT = Path(__file__).with_name("grammar_trial.py")
 _PARSER_LIMITS: dict[str, Any] = {
     "max_lexer_states": 50_000,  # for one sequence, at a kilobyte or two each
     "max_items_in_row": 200_000,  # an item for each label of a choice, and several for a schema's key
@@ -41,16 +36,15 @@ class _Attempt:
             raise GenerationError("the request was cancelled")
         return time.monotonic() < self.deadline
 
-    def overload(self) -> OverloadedError:
-        return OverloadedError(
-            f"the worker is too busy with other constraints to compile {self.source.field}"
-        )
+    def try_again(self, trouble: str) -> OverloadedError:
+        """For trouble that is the worker's, and says nothing about this constraint."""
+        return OverloadedError(f"could not compile {self.source.field}: the worker {trouble}; try again")
 
     @contextmanager
     def holding(self, turn: threading.Semaphore) -> Iterator[None]:
-        while not turn.acquire(timeout=_POLL_SECONDS):
+        while not turn.acquire(timeout=POLL_SECONDS):
             if not self.has_time():
-                raise self.overload()
+                raise self.try_again("is too busy with other constraints")
         try:
             yield
         finally:
@@ -75,16 +69,18 @@ class GrammarCompiler:
         self._max_bytes = max_bytes
         self._max_seconds = max_seconds
         self._lock = threading.Lock()
-        self._results: dict[GrammarSource, Grammar | InvalidRequestError] = {}  # least recently used first
+        self._cache = GrammarCache()
         self._source_turns = WeakValueDictionary[GrammarSource, threading.Semaphore]()
-        self._turns, self._large_turn = threading.Semaphore(2), threading.Semaphore()
+        self._turns = threading.Semaphore(2)
+        self._large_turn = threading.Semaphore()
         self._trie_lock = threading.Lock()
         self._trie: LLTokenizer | str | None = None  # or the reason why there can be none
 
     def compile(self, source: GrammarSource, cancelled: threading.Event | None = None) -> Grammar:
         """Blocks for at most about `max_seconds`, the wait for a turn included.
 
-        Raises InvalidRequestError for a constraint that is invalid or past a limit.
+        Raises InvalidRequestError for a constraint that is invalid or past a limit, and OverloadedError
+        if the worker could not find out.
         """
         self._check(source)
         self._token_trie(source)
@@ -92,7 +88,10 @@ class GrammarCompiler:
         with self._lock:
             own_turn = self._source_turns.setdefault(source, threading.Semaphore())
         with attempt.holding(own_turn):  # so that a burst of one schema compiles it once
-            result = self._remember(source, self._results.get(source) or self._compile_in_turn(attempt))
+            result = self._cache.get(source)
+            if result is None:
+                result = self._compile_in_turn(attempt)
+                self._cache.put(source, result)
         if isinstance(result, InvalidRequestError):
             raise InvalidRequestError(str(result), result.field)
         return result
@@ -108,25 +107,16 @@ class GrammarCompiler:
         if not self._eos_token_ids:
             raise _refusal(source, "needs a model with an end-of-sequence token")
 
-    def _remember(
-        self, source: GrammarSource, result: Grammar | InvalidRequestError
-    ) -> Grammar | InvalidRequestError:
-        with self._lock:
-            results = self._results
-            results.pop(source, None)
-            while len(results) >= _KEPT_RESULTS or sum(len(kept.text) for kept in results) > _KEPT_BYTES:
-                del results[next(iter(results))]
-            results[source] = result
-        return result
-
-    def _compile_in_turn(self, attempt: _Attempt) -> Grammar | InvalidRequestError:
+    def _compile_in_turn(self, attempt: _Attempt) -> Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
-        source, is_large = attempt.source, len(attempt.source.text) > _LARGE_BYTES
+        source = attempt.source
+        is_large = len(source.text) > _LARGE_BYTES
         with ExitStack() as turns:
-            for turn in (self._large_turn, self._turns) if is_large else (self._turns,):
-                turns.enter_context(attempt.holding(turn))
-            definition = self._try_apart(attempt)
+            if is_large:
+                turns.enter_context(attempt.holding(self._large_turn))
+            turns.enter_context(attempt.holding(self._turns))
+            definition = self._translate(attempt)
             if isinstance(definition, InvalidRequestError):
                 return definition
             # Nothing can stop this part, so a large grammar leaves to its masks what the trial did not time.
@@ -139,17 +129,24 @@ class GrammarCompiler:
             return _refusal(source, f"cannot be used: {brief(matcher.get_error())}")
         return Grammar(matcher)
 
-    def _try_apart(self, attempt: _Attempt) -> str | InvalidRequestError:
-        """Translate and check in a child process: a thread could not be stopped, nor survive a crash."""
-        source, waited = attempt.source, self._max_seconds - (attempt.deadline - time.monotonic())
-        if (ending := _run_trial(attempt)) is None:
-            if waited > max(self._max_seconds / 2, _POLL_SECONDS):
-                raise attempt.overload()  # which says nothing about this constraint
+    def _translate(self, attempt: _Attempt) -> str | InvalidRequestError:
+        """llguidance's definition of the constraint, once a child process has compiled it as a trial."""
+        source = attempt.source
+        try:
+            trial = run_trial(source, attempt.has_time)
+        except OSError as error:
+            raise attempt.try_again("could not start a process for it") from error
+        if isinstance(trial, TimedOut):
+            waited = self._max_seconds - trial.processor_seconds  # for a turn or a core, or while paused
+            if waited > max(self._max_seconds / 2, POLL_SECONDS):
+                raise attempt.try_again("is too busy")
             cure = "simplify it or raise MAX_GRAMMAR_SECONDS"
             return _refusal(source, f"took over {self._max_seconds:g} s to compile; {cure}")
-        if ending[0] != 0:
+        if trial.was_killed:
+            raise attempt.try_again("lost the process that was compiling it")
+        if trial.status != 0:
             return _refusal(source, "is too large or too deeply nested to compile; simplify it")
-        result = json.loads(ending[1])
+        result = json.loads(trial.output)
         if result["error"]:
             source = replace(source, field=result.get("field", source.field))
             return _refusal(source, f"cannot be used: {brief(result['error'])}")
@@ -176,23 +173,6 @@ class GrammarCompiler:
             raise
         except BaseException as error:  # Rust's panics are not `Exception`s, and their class has no import.
             return brief(str(error))
-
-
-def _run_trial(attempt: _Attempt) -> tuple[int, bytes] | None:
-    """The child's exit status and output; None if time ran out."""
-    command = [sys.executable, "-P", str(_TRIAL_SCRIPT), attempt.source.kind]
-    pipe, finished = subprocess.PIPE, False
-    with (
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child,
-        ThreadPoolExecutor(1, "llm-grammar") as thread,  # `communicate` cannot write on after a time-out
-    ):
-        talk = thread.submit(child.communicate, attempt.source.text.encode())
-        try:
-            while not finished and attempt.has_time():
-                finished = bool(wait([talk], _POLL_SECONDS).done)
-        finally:
-            child.kill()
-    return (child.returncode, talk.result()[0]) if finished else None
 
 
 def _refusal(source: GrammarSource, reason: str) -> InvalidRequestError:

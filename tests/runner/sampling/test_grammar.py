@@ -1,18 +1,24 @@
 import json
 import re
+import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from runner import GenerationError, InvalidRequestError, OverloadedError, SamplingParams
+from runner.sampling import grammar_cache
 from runner.sampling.compiler import GrammarCompiler
 from runner.sampling.grammar import grammar_source
 from runner.sampling.sampler import sample
 from tests.chat_formats import sentencepiece_tokenizer
+from tests.e2e.worker import wait_until
 from tests.sampling import END, PATHS, new_state, random_logits, run, tokens_of
 from tests.tiny import tiny_tokenizer
 
@@ -158,12 +164,50 @@ def test_large_compiles_leave_room_for_a_small_one_and_end_with_their_clients(tr
     assert running.poll() is not None
 
 
-def test_a_refusal_is_remembered(trials):
+def test_a_refusal_is_remembered_for_a_minute_however_often_it_is_asked_for(trials, monkeypatch):
+    compiler, began, counts = new_compiler(), time.monotonic(), []
+    for seconds in (0, 40, 80):
+        monkeypatch.setattr(grammar_cache, "time", SimpleNamespace(monotonic=lambda at=began + seconds: at))
+        with pytest.raises(InvalidRequestError, match="not found"):
+            compiled(compiler, grammar="root ::= missing")
+        counts.append(trials.qsize())
+    assert counts == [1, 1, 2]
+
+
+def test_a_trial_that_works_for_all_its_time_is_refused_and_remembered(monkeypatch):
+    children, popen = [], subprocess.Popen
+
+    def start(command, **options):
+        children.append(child := popen(["sh", "-c", "while :; do :; done"], **options))
+        wait_until(lambda: psutil.Process(child.pid).cpu_times().user > 0.1, "it has used its time")
+        return child
+
+    monkeypatch.setattr(subprocess, "Popen", start)
     compiler = new_compiler(max_seconds=0.1)
     for _ in range(2):
         with pytest.raises(InvalidRequestError, match="MAX_GRAMMAR_SECONDS"):
             compiled(compiler, regex="a")
-    assert trials.qsize() == 1
+    assert len(children) == 1
+
+
+@pytest.mark.parametrize("trouble", [signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM, "no process"], ids=repr)
+def test_a_trial_that_is_paused_or_killed_can_be_tried_again_at_once(monkeypatch, trouble):
+    popen = subprocess.Popen
+
+    def start(command, **options):
+        if trouble == "no process":
+            raise BlockingIOError
+        child = popen(command, **options)  # It cannot finish before it has been given its input.
+        child.send_signal(trouble)
+        return child
+
+    compiler = new_compiler(max_seconds=0.5 if trouble == signal.SIGSTOP else 60)
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", start)
+        with pytest.raises(OverloadedError, match=r"could not compile regex.*try again"):
+            compiled(compiler, regex="a")
+    compiler._max_seconds = 60
+    assert write(compiled(compiler, regex="a")) == "a"
 
 
 def test_waiting_too_long_for_a_turn_is_the_workers_fault_and_is_not_remembered():
