@@ -16,9 +16,9 @@ import torch
 
 from runner.checkpoint.pretrained import quiet_libraries
 from runner.checkpoint.synthetic import ModelShape, save_random_model
-from runner.kernels.cut import Cut
 from runner.kernels.timing import gathered_trials, mismatch, raised
-from runner.model.backends import choose_cut
+from runner.kernels.top_filter import TopFilter
+from runner.model.backends import choose_top_filter
 from runner.model.machine import Finding, check_machine
 from runner.model.memory.budgets import gpus_of, memory_budgets
 from runner.options import LoadOptions
@@ -140,7 +140,7 @@ def _check_draws(gpu: int, settings: LoadOptions) -> Finding:
     logits = 3 * torch.randn((64, _VOCABULARY), generator=torch.Generator().manual_seed(0))
     name = f"cuda:{gpu}: sampling"
     try:
-        states = _sampling_states(len(logits), choose_cut([gpu], _VOCABULARY, settings))
+        states = _sampling_states(len(logits), choose_top_filter([gpu], _VOCABULARY, settings))
         on_device = partial(sample, logits.to(gpu), states)
         actual, start = on_device(), time.perf_counter()
         on_device()
@@ -153,7 +153,9 @@ def _check_draws(gpu: int, settings: LoadOptions) -> Finding:
     return Finding(name, detail, ok=same >= len(logits) - 1)
 
 
-def _sampling_states(count: int, cut: Cut) -> list[SamplingState]:
-    make = partial(TokenRules, prompt=(1, 2), end_tokens=frozenset[int](), token_limit=_VOCABULARY, cut=cut)
+def _sampling_states(count: int, top_filter: TopFilter) -> list[SamplingState]:
+    make = partial(
+        TokenRules, prompt=(1, 2), end_tokens=frozenset[int](), token_limit=_VOCABULARY, top_filter=top_filter
+    )
     rules = [make(SamplingParams(**each)) for each in _SAMPLINGS]
     return [SamplingState(rules[row % len(rules)], seed=row, index=0) for row in range(count)]

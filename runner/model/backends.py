@@ -12,16 +12,16 @@ import torch
 
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError, summary
-from runner.kernels.cut import Cut, reference_cut
 from runner.kernels.paged import PagedAttention, chunk_kernel_name
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import ReferenceAttention
 from runner.kernels.timing import Trial, report
+from runner.kernels.top_filter import TopFilter, reference_top_filter
 from runner.model.interface import Executor
 from runner.model.kernel_checks import (
     attention_fault,
-    cut_beats_reference,
     recurrence_fault,
+    top_filter_beats_reference,
 )
 from runner.model.padded.executor import PaddedExecutor
 from runner.model.paged.cache import Kernels, KVCache
@@ -152,12 +152,12 @@ def choose_backend(
     raise ModelLoadError(f"the model does not reproduce its own logits token by token ({fault}); {advice}")
 
 
-def choose_cut(gpus: Sequence[int], vocab: int, options: LoadOptions) -> Cut:
+def choose_top_filter(gpus: Sequence[int], vocab: int, options: LoadOptions) -> TopFilter:
     """For top-k and top-p. The logits may arrive on any of `gpus`."""
-    kernel: Cut | None = _native("cut_kernel", "cuda", options) if gpus else None
-    if kernel and all(cut_beats_reference(kernel, vocab, torch.device("cuda", gpu)) for gpu in gpus):
+    kernel: TopFilter | None = _native("top_filter_kernel", "cuda", options) if gpus else None
+    if kernel and all(top_filter_beats_reference(kernel, vocab, torch.device("cuda", gpu)) for gpu in gpus):
         return kernel
-    return reference_cut
+    return reference_top_filter
 
 
 def _padded_backends(model: Any) -> Iterator[PaddedBackend]:

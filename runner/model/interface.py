@@ -13,7 +13,7 @@ from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
-from runner.kernels.cut import Cut, reference_cut
+from runner.kernels.top_filter import TopFilter, reference_top_filter
 from runner.status import ModelInfo
 
 
@@ -85,7 +85,7 @@ class ServedModel:
     weight_files: tuple[HeldFile, ...]  # with config.json; what a saved state's fingerprint covers
     # LongRoPE: a sequence longer than this rotates all its keys with other frequencies.
     rope_switch: int | None = None
-    cut: Cut = reference_cut  # for top-k and top-p on a device
+    top_filter: TopFilter = reference_top_filter  # for top-k and top-p on a device
     lost: Future[str | None] | None = None  # Gets a reason if the executor dies, even between steps.
     draft: "ServedModel | None" = None
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout
-from runner.kernels.cut import TRITON_CUT, Cut, reference_cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import ReferenceAttention
 from runner.kernels.timing import fastest, mismatch
+from runner.kernels.top_filter import TRITON_TOP_FILTER, TopFilter, reference_top_filter
 from runner.model.paged.cache import reserve
 from runner.model.paged.collator import collate
 from runner.model.paged.layers import AttentionLayer, RecurrentLayer
@@ -20,8 +20,8 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _CONTEXT = 1100  # long enough for a kernel to split it
 _WINDOW = 50
 _RECURRENT_TOKENS = 12
-_CUT_ROWS = 8  # torch's cut slows with every further row, and Triton's only once the card is full
-_CUT_TOLERANCE = 0.05  # one kept token in 400: rounding may move a cut past a few
+_FILTER_ROWS = 8  # torch's filter slows with every further row, and Triton's only once the card is full
+_FILTER_TOLERANCE = 0.05  # one kept token in 400: rounding may move the threshold past a few
 
 
 def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> str | None:
@@ -31,20 +31,20 @@ def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: i
 
 
 @torch.inference_mode()
-def cut_beats_reference(kernel: Cut, vocab: int, device: torch.device) -> bool:
-    """Whether it keeps the same tokens as torch's cut, for top-k and for top-p, and is no slower."""
-    logits = 3 * torch.randn((_CUT_ROWS, vocab), generator=torch.Generator().manual_seed(0))
-    weights, shares = logits.softmax(1), torch.linspace(0.5, 0.99, _CUT_ROWS, dtype=torch.float64)[:, None]
+def top_filter_beats_reference(kernel: TopFilter, vocab: int, device: torch.device) -> bool:
+    """Whether it keeps the same tokens as torch's filter, for top-k and for top-p, and is no slower."""
+    logits = 3 * torch.randn((_FILTER_ROWS, vocab), generator=torch.Generator().manual_seed(0))
+    weights, shares = logits.softmax(1), torch.linspace(0.5, 0.99, _FILTER_ROWS, dtype=torch.float64)[:, None]
     weights, shares, counts = (each.to(device) for each in (weights, shares, (shares * vocab / 16).ceil()))
 
-    def kept(cut: Cut) -> Tensor:
+    def kept(top_filter: TopFilter) -> Tensor:
         both = weights.repeat(2, 1, 1)
-        cut(both[0], counts, count=True)
-        cut(both[1], shares, count=False)
+        top_filter(both[0], counts, count=True)
+        top_filter(both[1], shares, count=False)
         return both > 0
 
-    ways = {TRITON_CUT: partial(kept, kernel), "torch top-p": partial(kept, reference_cut)}
-    return fastest(ways, kept(reference_cut), _CUT_TOLERANCE, replayed=False) == TRITON_CUT
+    ways = {TRITON_TOP_FILTER: partial(kept, kernel), "torch top-p": partial(kept, reference_top_filter)}
+    return fastest(ways, kept(reference_top_filter), _FILTER_TOLERANCE, replayed=False) == TRITON_TOP_FILTER
 
 
 def recurrence_fault(kernel: Recurrences, layer: RecurrentLayer) -> str | None:

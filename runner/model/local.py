@@ -12,8 +12,8 @@ import torch
 from runner.checkpoint.contents import Checkpoint, open_checkpoint
 from runner.checkpoint.hub.download import resolve_model
 from runner.engine.cache.layout import CacheLayout
-from runner.kernels.cut import TRITON_CUT, reference_cut
-from runner.model.backends import PagedBackend, choose_cut
+from runner.kernels.top_filter import TRITON_TOP_FILTER, reference_top_filter
+from runner.model.backends import PagedBackend, choose_top_filter
 from runner.model.draft import DraftPlan, plan_draft
 from runner.model.graphs.buckets import Buckets, GraphLimits
 from runner.model.graphs.executor import GraphExecutor
@@ -89,7 +89,7 @@ def load_planned(
         peers.meet(network, partial(take_probe, network, load_plan, options))
         tuned = tune(network, load_plan, options, threads)
     rope = steer_rope(network, load_plan.context)
-    cut = choose_cut(account.gpus, tuned.probe.vocab_size, options)
+    top_filter = choose_top_filter(account.gpus, tuned.probe.vocab_size, options)
 
     limits = step_limits(options, on_gpu=bool(account.gpus))
     layout, graphs = _fit_cache(tuned, load_plan, options, limits, account)
@@ -99,8 +99,8 @@ def load_planned(
     executor = tuned.executor(layout, Buckets(graphs, sequences, context) if graphs else None)
 
     kernels = list(tuned.kernels)
-    if cut is not reference_cut:
-        kernels.append(TRITON_CUT)
+    if top_filter is not reference_top_filter:
+        kernels.append(TRITON_TOP_FILTER)
     if isinstance(executor, GraphExecutor):
         kernels.append(GRAPHS)
     info = ModelInfo(
@@ -135,7 +135,7 @@ def load_planned(
         checkpoint.eos_token_ids,
         checkpoint.files,
         rope_switch,
-        cut,
+        top_filter,
     )
 
 

@@ -24,7 +24,7 @@ def token_rules(
         grammar=grammar,
         bad_words=_spellings(model.tokenizer, recipe.params.bad_words),
         thinking=_thinking_budget(model.tokenizer, recipe),
-        cut=model.cut,
+        top_filter=model.top_filter,
     )
 
 

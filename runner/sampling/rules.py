@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.kernels.cut import Cut, reference_cut
+from runner.kernels.top_filter import TopFilter, reference_top_filter
 from runner.params import SamplingParams
 from runner.sampling.grammar import Grammar
 from runner.sampling.penalties import Penalties
@@ -28,14 +28,14 @@ class TokenRules:
         grammar: Grammar | None = None,
         bad_words: Iterable[Sequence[int]] = (),
         thinking: ThinkingBudget | None = None,
-        cut: Cut = reference_cut,
+        top_filter: TopFilter = reference_top_filter,
     ) -> None:
         self.params = params
         self.end_tokens = end_tokens
         self.token_limit = token_limit  # ids from here up are padding
         self.grammar = grammar
         self.thinking = thinking
-        self.cut = cut  # for a device; it is the same for every request to one model
+        self.top_filter = top_filter  # for a device; it is the same for every request to one model
         self.penalties = Penalties(params, prompt, token_limit)  # as they stand before the reply
         self.end_mask = self.mask_of(end_tokens) if grammar or params.min_tokens else None
 

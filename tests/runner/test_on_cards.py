@@ -12,8 +12,8 @@ from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.pretrained import build_skeleton
 from runner.engine.cost import StepCost
 from runner.engine.proposers import PromptLookup
-from runner.kernels.cut import reference_cut
-from runner.model.backends import choose_cut
+from runner.kernels.top_filter import reference_top_filter
+from runner.model.backends import choose_top_filter
 from runner.model.memory.plan import plan_load
 from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, runtime_of, tiny_prompt
 from tests.tiny import FALLBACK_FAMILIES, FAMILIES, LLAMA_8B, save_tiny_model
@@ -103,7 +103,7 @@ def test_a_decode_step_is_a_replay_and_one_wait_greedy_or_top_p(cards, tmp_path,
             steps = llm.stats().steps - before
             assert machine.syncs == {"event": steps}
             assert machine.launches["graph"] == count * steps
-            assert bool(machine.launches["cut_rows"]) == ("top_p" in sampling)
+            assert bool(machine.launches["top_filter_rows"]) == ("top_p" in sampling)
 
 
 def test_drafts_are_verified_in_their_steps_one_wait(cards, tiny_model, monkeypatch):
@@ -118,18 +118,18 @@ def test_drafts_are_verified_in_their_steps_one_wait(cards, tiny_model, monkeypa
 
 
 @pytest.mark.parametrize("trouble", [None, "slow", "wrong top-k", "wrong top-p"])
-def test_triton_cuts_top_p_only_where_it_is_right_and_faster(cards, monkeypatch, trouble):
-    def cut_rows(amounts, **others):
+def test_triton_filters_top_p_only_where_it_is_right_and_faster(cards, monkeypatch, trouble):
+    def top_filter_rows(amounts, **others):
         is_wrong = trouble == ("wrong top-k" if others["COUNT"] else "wrong top-p")
         right(amounts=amounts * (0.9 if is_wrong else 1), **others)
 
-    right = STAND_INS["cut_rows"]
-    monkeypatch.setitem(STAND_INS, "cut_rows", cut_rows)
+    right = STAND_INS["top_filter_rows"]
+    monkeypatch.setitem(STAND_INS, "top_filter_rows", top_filter_rows)
     cards(Card(), timed=True).duration = lambda name, _: (
-        0.1 if (name, trouble) == ("cut_rows", "slow") else 1e-5
+        0.1 if (name, trouble) == ("top_filter_rows", "slow") else 1e-5
     )
-    assert (choose_cut([0], 3000, LoadOptions()) is reference_cut) == bool(trouble)
-    assert choose_cut([0], 3000, LoadOptions(native_kernels="off")) is reference_cut
+    assert (choose_top_filter([0], 3000, LoadOptions()) is reference_top_filter) == bool(trouble)
+    assert choose_top_filter([0], 3000, LoadOptions(native_kernels="off")) is reference_top_filter
 
 
 def test_a_step_is_charged_its_own_time_its_padding_and_any_launch_from_python(

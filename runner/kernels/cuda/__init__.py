@@ -2,9 +2,9 @@
 
 import logging
 
-from runner.kernels.cut import Cut
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences
+from runner.kernels.top_filter import TopFilter
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def recurrence_kernel() -> Recurrences:
     return TritonRecurrences()
 
 
-def cut_kernel() -> Cut:
-    from runner.kernels.cuda.cut import triton_cut
+def top_filter_kernel() -> TopFilter:
+    from runner.kernels.cuda.top_filter import triton_top_filter
 
-    return triton_cut
+    return triton_top_filter

@@ -1,16 +1,16 @@
-"""The cut of top-k and top-p for many rows at once, with no sort and no wait for the device."""
+"""The top-k and top-p filter for many rows at once, with no sort and no wait for the device."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-TRITON_CUT = "triton top-p"
+TRITON_TOP_FILTER = "triton top-p"
 _MASS_UNIT = 2.0**48  # sums of integers come out the same in whatever order a GPU adds them
 _DIGITS = ((20, 2048), (10, 1024), (0, 1024))  # (shift, radix) of a non-negative float32's 31 bits
 
 
-class Cut(Protocol):
+class TopFilter(Protocol):
     def __call__(self, weights: Tensor, amounts: Tensor, *, count: bool) -> None:
         """Zero all but each row's likeliest tokens: that many, or that share of its mass. Ties all stay.
 
@@ -18,7 +18,7 @@ class Cut(Protocol):
         """
 
 
-def reference_cut(weights: Tensor, amounts: Tensor, *, count: bool) -> None:
+def reference_top_filter(weights: Tensor, amounts: Tensor, *, count: bool) -> None:
     keys = weights.view(torch.int32)
     if count:
         weights *= _largest(keys, torch.ones_like(weights, dtype=torch.long), amounts.long())
@@ -33,14 +33,14 @@ def largest_share(keys: Tensor, weights: Tensor, share: Tensor) -> Tensor:
 
 
 def _largest(keys: Tensor, mass: Tensor, wanted: Tensor) -> Tensor:
-    """Mark the largest keys whose mass reaches `wanted`, finding the cut a digit at a time (radix select)."""
-    cut = torch.zeros_like(wanted)
+    """Mark the largest keys whose mass reaches `wanted`. Radix select finds the threshold digit by digit."""
+    threshold = torch.zeros_like(wanted)
     for shift, radix in _DIGITS:
         digits = ((keys >> shift) & (radix - 1)).long()
         histogram = mass.new_zeros(len(keys), radix).scatter_add_(1, digits, mass)
         above = histogram.sum(1, keepdim=True) - histogram.cumsum(1)  # the mass of all larger digits
         digit = (above >= wanted).sum(1, keepdim=True).clamp(max=radix - 1)
-        cut |= digit << shift
+        threshold |= digit << shift
         wanted = wanted - above.gather(1, digit)
         mass = mass * (digits == digit)
-    return keys >= cut
+    return keys >= threshold

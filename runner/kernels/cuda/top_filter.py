@@ -1,6 +1,6 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 # ruff: noqa: N803
-"""The cut of top-k and top-p in one launch. torch takes fifty, and moves five times the bytes."""
+"""The top-k and top-p filter in one launch. torch takes fifty, and moves five times the bytes."""
 
 import triton
 import triton.language as tl
@@ -12,15 +12,15 @@ _TILE = 2048
 
 
 @triton.jit(do_not_specialize=["amounts", "row_stride", "vocab"])
-def cut_rows(weights, amounts, row_stride, vocab, COUNT: tl.constexpr, TILE: tl.constexpr):
-    """One program for each row. A float's bits order as it does, so each pass settles four of the cut's."""
+def top_filter_rows(weights, amounts, row_stride, vocab, COUNT: tl.constexpr, TILE: tl.constexpr):
+    """One program a row. A float's bits order as it does, so each pass finds four bits of the threshold."""
     row = weights + tl.program_id(0).to(tl.int64) * row_stride
     wanted = tl.load(amounts + tl.program_id(0)).to(tl.float32)
     columns, digits = tl.arange(0, TILE), tl.arange(0, 16)
-    cut = 0
+    threshold = 0
     for place in range(8):
         shift = tl.maximum(26 - 4 * place, 0)  # a weight of at most 1 has 30 bits
-        candidates = cut + (digits << shift)
+        candidates = threshold + (digits << shift)
         sums = tl.zeros([16, TILE], tl.float32)
         for start in range(0, vocab, TILE):
             part = tl.load(row + start + columns, mask=start + columns < vocab, other=0.0)
@@ -29,16 +29,17 @@ def cut_rows(weights, amounts, row_stride, vocab, COUNT: tl.constexpr, TILE: tl.
         masses = tl.sum(sums, 1)
         if not COUNT:  # the first pass's first candidate is 0, which the whole row reaches
             wanted = tl.where(place == 0, wanted * tl.max(masses, 0), wanted)
-        cut += tl.sum(((masses >= wanted) & (masses > 0) & (digits > 0)).to(tl.int32), 0) << shift
+        threshold += tl.sum(((masses >= wanted) & (masses > 0) & (digits > 0)).to(tl.int32), 0) << shift
     for start in range(0, vocab, TILE):
         real = start + columns < vocab
         part = tl.load(row + start + columns, mask=real, other=0.0)
-        tl.store(
-            row + start + columns, tl.where(part.to(tl.int32, bitcast=True) >= cut, part, 0.0), mask=real
-        )
+        is_kept = part.to(tl.int32, bitcast=True) >= threshold
+        tl.store(row + start + columns, tl.where(is_kept, part, 0.0), mask=real)
 
 
-def triton_cut(weights: Tensor, amounts: Tensor, *, count: bool) -> None:
+def triton_top_filter(weights: Tensor, amounts: Tensor, *, count: bool) -> None:
     rows, vocab = weights.shape
     with on_card_of(weights, amounts):
-        cut_rows[(rows,)](weights, amounts.contiguous(), weights.stride(0), vocab, count, _TILE, num_warps=16)
+        top_filter_rows[(rows,)](
+            weights, amounts.contiguous(), weights.stride(0), vocab, count, _TILE, num_warps=16
+        )
