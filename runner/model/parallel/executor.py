@@ -1,19 +1,18 @@
 """Rank 0's executor, which has every other rank do as it does, and the loop in which they do."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import load, save
 from torch import Tensor
 
-from runner.engine.cache.layout import Held, Table
+from runner.engine.cache.layout import Held
 from runner.engine.plan import Plan
 from runner.errors import EngineError
 from runner.model.interface import Executor, StepOutput
+from runner.model.parallel import messages
 from runner.model.parallel.collectives import Collectives
 from runner.model.parallel.link import FOR_EVER
 from runner.model.parallel.lockstep import StepFaultError, together
@@ -53,7 +52,7 @@ class ParallelExecutor:
             return self._own.read_cache(held)
         self._order("read", held)
         shares = [together(self._link, partial(self._own.read_cache, held))]
-        shares += map(load, [self._link.receive(peer) for peer in self._link.peers])
+        shares += map(messages.loads, [self._link.receive(peer) for peer in self._link.peers])
         return {
             name: torch.cat([share[name] for share in shares], 1) if name.startswith(self._by_head) else own
             for name, own in shares[0].items()
@@ -69,9 +68,9 @@ class ParallelExecutor:
 
         if not self._own.write_cache(held, share(0)):  # What fits one rank fits them all.
             return False
-        messages = [save(share(peer)) for peer in self._link.peers]
+        shards = [messages.dumps(share(peer)) for peer in self._link.peers]
         self._order("write", held)
-        for peer, message in zip(self._link.peers, messages, strict=True):
+        for peer, message in zip(self._link.peers, shards, strict=True):
             self._link.send(peer, message)
         together(self._link, lambda: None)
         return True
@@ -85,7 +84,7 @@ class ParallelExecutor:
         self._stop()
 
     def _order(self, *words: Any) -> None:
-        message = json.dumps(words, separators=(",", ":")).encode()
+        message = messages.dumps(words)
         for peer in self._link.peers:
             self._link.send(peer, message)
 
@@ -94,7 +93,7 @@ class ParallelExecutor:
 def follow(own: Executor, collectives: Collectives) -> None:
     """Do what rank 0 orders, until it closes. Raises EngineError if a rank is lost."""
     link, codec = collectives.link, PlanCodec()
-    while (order := json.loads(link.receive(0, FOR_EVER))) != ["close"]:
+    while (order := messages.loads(link.receive(0, FOR_EVER))) != ("close",):
         with suppress(StepFaultError):  # Rank 0 has heard of it, and decides what follows.
             match order:
                 case ["forward", spans, count]:
@@ -103,12 +102,8 @@ def follow(own: Executor, collectives: Collectives) -> None:
                 case ["copy", copies]:
                     together(link, partial(own.copy_blocks, copies))
                 case ["read", held]:
-                    link.send(0, save(together(link, partial(own.read_cache, _held(*held)))))
+                    link.send(0, messages.dumps(together(link, partial(own.read_cache, held))))
                 case ["write", held]:
-                    together(link, partial(own.write_cache, _held(*held), load(link.receive(0))))
+                    together(link, partial(own.write_cache, held, messages.loads(link.receive(0))))
     with suppress(EngineError):
         link.poll()
-
-
-def _held(length: int, tables: list[Any], state: int | None) -> Held:
-    return Held(length, tuple(Table(tuple(blocks), first) for blocks, first in tables), state)

@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 from runner import LLMPipeline
-from tests.e2e.worker import ROOT
+
+ROOT = Path(__file__).parents[4]
 
 RANK_1 = """
 import contextlib, gc, json, sys, runner

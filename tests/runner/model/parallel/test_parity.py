@@ -148,5 +148,5 @@ def test_ids_that_the_host_has_not_seen_reach_every_rank(split, tiny_model):
         runtime, tokens = runtime_of(llm), tiny_prompt(5)
         plan = Plan([span(0, [*tokens[:-1], ~1])])
         drawn = torch.tensor([7, tokens[-1]])
-        logits = runtime.loop.call(lambda: runtime.model.executor.forward(plan, drawn)).logits
+        logits = runtime.engine.loop.call(lambda: runtime.model.executor.forward(plan, drawn)).logits
     torch.testing.assert_close(logits[-1], Oracle(tiny_model).logits(tokens)[-1], atol=1e-4, rtol=0)

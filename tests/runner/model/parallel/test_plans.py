@@ -1,11 +1,16 @@
 """Plans reach the other ranks whole, and their size does not grow with the context."""
 
-import json
+import pickle
+from dataclasses import dataclass
 
+import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.engine.cache.layout import StateSlots, Table
+from runner.engine.inputs import Embeddings, RequestInputs
 from runner.engine.plan import Span
 from runner.model.parallel.plans import PlanCodec
 
@@ -14,7 +19,7 @@ IDS = st.lists(SMALL, max_size=4).map(tuple)
 TABLE = st.builds(Table, IDS, SMALL)
 STATES = st.none() | st.builds(StateSlots, st.none() | SMALL, SMALL, st.sampled_from([(), ((16, 3),)]))
 SPANS = st.builds(
-    Span, SMALL, SMALL, IDS, st.tuples(TABLE, TABLE), SMALL, SMALL, IDS, STATES, st.none(), st.just(False)
+    Span, SMALL, SMALL, IDS, st.tuples(TABLE, TABLE), SMALL, SMALL, IDS, STATES, st.none(), st.booleans()
 )
 
 
@@ -22,7 +27,7 @@ SPANS = st.builds(
 @given(st.lists(st.lists(SPANS, max_size=3), max_size=5))
 def test_every_plan_arrives_as_it_was(plans):
     sender, receiver = PlanCodec(), PlanCodec()
-    assert [receiver.decode(json.loads(json.dumps(sender.encode(spans)))) for spans in plans] == plans
+    assert [receiver.decode(sender.encode(spans)) for spans in plans] == plans
 
 
 def test_a_decode_step_sends_only_its_new_blocks():
@@ -32,4 +37,46 @@ def test_a_decode_step_sends_only_its_new_blocks():
 
     sender = PlanCodec()
     sender.encode(step(2000))
-    assert len(json.dumps(sender.encode(step(2001)))) < 100
+    assert len(sender.encode(step(2001))) < 100
+
+
+def chunk(start, stop, inputs):
+    return Span.of(0, [0] * 300, start, stop, range(20), outputs=0)._replace(request_inputs=inputs)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 10), (0, 60), (60, 70), (240, 260), (260, 261), (0, 300)])
+def test_a_span_sends_the_embeddings_that_it_reads_and_no_others(start, stop):
+    rows = torch.randn(200, 1024, dtype=torch.bfloat16)
+    offsets = np.indices((1, 10, 20)).reshape(3, 200)[:, ::-1]  # the largest first, where it is not sent
+    inputs = RequestInputs((Embeddings(50, rows, b"picture", offsets),), rotary_shift=-3)
+    data = PlanCodec().encode([chunk(start, stop, inputs)])
+    arrived = PlanCodec().decode(data)[0].request_inputs
+
+    assert (arrived.rotary_positions(start, stop) == inputs.rotary_positions(start, stop)).all()
+    read = slice(max(0, start - 50), max(0, stop - 50))
+    assert [run.rows[read].tolist() for run in arrived.embeddings] == [rows[read].tolist()] * bool(
+        len(rows[read])
+    )
+    assert rows[read].nbytes < len(data) < rows[read].nbytes + offsets.nbytes + 1500
+
+
+@dataclass(frozen=True, eq=False)
+class LaterInputs(RequestInputs):
+    added: object = None
+
+
+def test_a_field_that_the_codec_does_not_know_arrives_or_fails_on_rank_0(monkeypatch):
+    monkeypatch.setattr(LaterInputs, "__module__", RequestInputs.__module__)
+    monkeypatch.setattr(f"{RequestInputs.__module__}.LaterInputs", LaterInputs, raising=False)
+    sender, receiver = PlanCodec(), PlanCodec()
+    with pytest.raises(TypeError, match="a Linear cannot be sent"):
+        sender.encode([chunk(0, 5, LaterInputs(added=torch.nn.Linear(1, 1)))])
+
+    sent = chunk(0, 5, LaterInputs(added=(3, np.int64(4), {"name": b"digest"})))
+    (arrived,) = receiver.decode(sender.encode([sent]))
+    assert (arrived.request_inputs.added, arrived.tables) == (sent.request_inputs.added, sent.tables)
+
+
+def test_a_message_cannot_name_code():
+    with pytest.raises(pickle.UnpicklingError, match=r"names builtins\.print"):
+        PlanCodec().decode(pickle.dumps(print))
