@@ -63,40 +63,50 @@ def gap(one, other):
     return float((one - other).abs().mean())
 
 
+def _in_groups(weight, size):
+    """[..., groups, size], with zeros after a short last group."""
+    return torch.nn.functional.pad(weight, (0, -weight.shape[-1] % size)).unflatten(-1, (-1, size))
+
+
 def _rounded(weight, bits, group, symmetric):
-    """Codes, scales and zero points, and the weights that they stand for."""
-    groups = weight.float().unflatten(1, (-1, group))
+    """Codes, scales and zero points, and the weights that they stand for. A `group` of -1 is a whole row."""
+    inputs = weight.shape[1]
+    groups = _in_groups(weight.float(), group if group > 0 else inputs)
     low, high = groups.aminmax(dim=-1, keepdim=True)
     if symmetric:
         high = groups.abs().amax(dim=-1, keepdim=True)
         low = -high
     scales = ((high - low) / (2**bits - 1)).half()
-    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
+    zeros = (
+        torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(1, 2**bits - 1)
+    )
     codes = (groups / scales + zeros).round().clamp(0, 2**bits - 1)
-    return codes.flatten(1).int(), scales[..., 0], zeros[..., 0].int(), ((codes - zeros) * scales).flatten(1)
+    dense = ((codes - zeros) * scales).flatten(1)[:, :inputs]
+    return codes.flatten(1)[:, :inputs].int(), scales[..., 0], zeros[..., 0].int(), dense
 
 
 def _words(codes, bits, places=None):
     """Each row's codes in int32, the first in the lowest bits unless `places` orders them."""
     shifts = bits * torch.tensor(places or range(32 // bits))
-    return (codes.long().unflatten(1, (-1, len(shifts))) << shifts).sum(dim=-1).int()
+    return (_in_groups(codes.long(), len(shifts)) << shifts).sum(dim=-1).int()
 
 
-def _gptq(weight, bits=4, symmetric=True, reordered=False, less=1):
+def _gptq(weight, bits=4, symmetric=True, reordered=False, less=1, group=_GROUP):
     inputs = weight.shape[1]
     order = (
         torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
         if reordered
         else torch.arange(inputs)
     )
-    codes, scales, zeros, dense = _rounded(weight[:, order], bits, _GROUP, symmetric)
+    codes, scales, zeros, dense = _rounded(weight[:, order], bits, group, symmetric)
     back = order.argsort()
     tensors = {"qweight": _words(codes[:, back], bits).T, "qzeros": _words(zeros.T - less, bits)}
-    return tensors | {"scales": scales.T, "g_idx": (back // _GROUP).int()}, dense[:, back]
+    index = back // (group if group > 0 else inputs)
+    return tensors | {"scales": scales.T, "g_idx": index.int()}, dense[:, back]
 
 
-def _awq(weight):
-    codes, scales, zeros, dense = _rounded(weight, 4, _GROUP, symmetric=False)
+def _awq(weight, group=_GROUP):
+    codes, scales, zeros, dense = _rounded(weight, 4, group, symmetric=False)
     places = [0, 4, 1, 5, 2, 6, 3, 7]
     return {
         "qweight": _words(codes.T, 4, places),
@@ -126,13 +136,13 @@ def _int8(weight):
 
 
 def _fp8(weight, name, rows=None, columns=None):
-    blocks = (
-        weight.float().unflatten(1, (-1, columns or weight.shape[1])).unflatten(0, (-1, rows or len(weight)))
-    )
-    scales = blocks.abs().amax(dim=(1, 3), keepdim=True) / 448
-    codes = (blocks / scales).to(torch.float8_e4m3fn)
-    dense = (codes.float() * scales).view(weight.shape)
-    return {"weight": codes.view(weight.shape), name: scales[:, 0, :, 0] if rows else scales.view(())}, dense
+    outputs, inputs = weight.shape
+    height, width = rows or outputs, columns or inputs
+    peaks = _in_groups(weight.float().abs(), width).amax(dim=-1)
+    scales = _in_groups(peaks.T, height).amax(dim=-1).T / 448
+    spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:outputs, :inputs]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, name: scales if rows else scales.view(())}, codes.float() * spread
 
 
 def _fp4(groups, scales):
@@ -149,13 +159,41 @@ def _nvfp4(weight):
     return tensors | {"weight_global_scale": divisor[None]}, dense
 
 
+def _mxfp4(weight, codes="weight_packed"):
+    groups = weight.float().unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(dim=-1, keepdim=True) / 6).log2().ceil()
+    pairs, dense = _fp4(groups, exponents.exp2())
+    return {codes: pairs.flatten(1), "weight_scale": (exponents[..., 0] + 127).to(torch.uint8)}, dense
+
+
+def _modelopt_nvfp4(weight):
+    parts, dense = _nvfp4(weight)
+    tensors = {"weight": parts["weight_packed"], "weight_scale": parts["weight_scale"]}
+    return tensors | {
+        "weight_scale_2": 1 / parts["weight_global_scale"][0],
+        "input_scale": torch.ones(()),
+    }, dense
+
+
+def _modelopt_fp8(weight, rows=None, columns=None):
+    tensors, dense = _fp8(weight, "weight_scale", rows, columns)
+    scales = tensors["weight_scale"]
+    if rows:
+        tensors["weight_scale"] = scales[:, None, :, None] if columns else scales[:, 0]
+    return tensors, dense
+
+
 def _compressed(layout, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": f"{layout}-quantized", "config_groups": groups}
 
 
+def _modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": _GROUP}
-_W4 = _compressed("pack", num_bits=4, group_size=_GROUP)
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "version": "GEMM"}
 FORMATS = {
     "gptq": (_gptq, _GPTQ),
     "gptq 8-bit": (partial(_gptq, bits=8), _GPTQ | {"bits": 8}),
@@ -167,22 +205,36 @@ FORMATS = {
         partial(_gptq, symmetric=False, less=0),
         _GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"},
     ),
-    "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "version": "GEMM"}),
-    "w4a16": (partial(_packed, bits=4), _W4),
-    "w4a16 zero points and order": (partial(_packed, bits=4, symmetric=False, reordered=True), _W4),
+    "gptq whole rows": (partial(_gptq, symmetric=False, group=-1), _GPTQ | {"sym": False, "group_size": -1}),
+    "awq": (_awq, _AWQ),
+    "awq whole rows": (partial(_awq, group=-1), _AWQ | {"group_size": -1}),
+    "w4a16": (partial(_packed, bits=4), _compressed("pack", num_bits=4, group_size=_GROUP)),
+    "w4a16 zero points and order": (
+        partial(_packed, bits=4, symmetric=False, reordered=True),
+        _compressed("pack", num_bits=4, group_size=_GROUP, symmetric=False, actorder="group"),
+    ),
     "w8a16": (partial(_packed, bits=8), _compressed("pack", num_bits=8, group_size=_GROUP)),
-    "w8a8": (_int8, _compressed("int", num_bits=8)),
-    "nvfp4": (_nvfp4, _compressed("nvfp4-pack", num_bits=4, group_size=16)),
-    "fp8 rows": (partial(_fp8, name="weight_scale", rows=1), _compressed("float", num_bits=8)),
+    "w8a8": (_int8, _compressed("int", num_bits=8, strategy="channel")),
+    "nvfp4": (_nvfp4, _compressed("nvfp4-pack", num_bits=4, type="float", group_size=16)),
+    "mxfp4": (_mxfp4, _compressed("mxfp4-pack", num_bits=4, type="float", group_size=32)),
+    "fp8 rows": (
+        partial(_fp8, name="weight_scale", rows=1),
+        _compressed("float", num_bits=8, type="float", strategy="channel"),
+    ),
     "fp8 whole": (partial(_fp8, name="weight_scale"), {"quant_method": "fp8"}),
     "fp8 blocks": (
         partial(_fp8, name="weight_scale_inv", rows=128, columns=128),
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
     ),
+    "modelopt fp8": (_modelopt_fp8, _modelopt("FP8")),
+    "modelopt fp8 rows": (partial(_modelopt_fp8, rows=1), _modelopt("FP8_PER_CHANNEL_PER_TOKEN")),
+    "modelopt fp8 blocks": (partial(_modelopt_fp8, rows=128, columns=128), _modelopt("fp8_pb_wo")),
+    "modelopt nvfp4": (_modelopt_nvfp4, _modelopt("NVFP4") | {"group_size": 16}),
+    "modelopt mxfp4": (partial(_mxfp4, codes="weight"), _modelopt("MXFP4")),
 }
 
 
-def _save(source, folder, stored, plain, settings):
+def save_pair(source, folder, stored, plain, settings):
     """Return the quantised model's folder and the plain one's."""
     folders = [shutil.copytree(source, folder / name) for name in ("quantised", "plain")]
     for at, tensors in zip(folders, (stored, plain), strict=True):
@@ -198,7 +250,16 @@ def save_quantised(source, folder, name):
     for key in filter(_LINEAR.search, list(plain)):
         parts, plain[key] = quantise(stored.pop(key))
         stored |= {key.removesuffix("weight") + end: part for end, part in parts.items()}
-    return _save(source, folder, stored, plain, settings)
+    return save_pair(source, folder, stored, plain, settings)
+
+
+def move_scheme_to_modelopt_file(folder):
+    """As ModelOpt's older exports state it."""
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    del settings["quant_method"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
 
 
 def save_mxfp4(source, folder):
@@ -206,11 +267,12 @@ def save_mxfp4(source, folder):
     plain = load_file(source / "model.safetensors")
     stored = dict(plain)
     for key in [key for key in plain if key.endswith("_proj")]:
-        groups = stored.pop(key).mT.float().unflatten(-1, (-1, 32))
-        exponents = (groups.abs().amax(dim=-1, keepdim=True) / 6).log2().ceil()
-        stored[f"{key}_blocks"], dense = _fp4(groups, exponents.exp2())
-        stored[f"{key}_scales"], plain[key] = (exponents[..., 0] + 127).to(torch.uint8), dense.mT
-    return _save(source, folder, stored, plain, {"quant_method": "mxfp4"})
+        experts = stored.pop(key).mT
+        parts, dense = _mxfp4(experts.flatten(0, 1))
+        stored[f"{key}_blocks"] = parts["weight_packed"].view(*experts.shape[:2], -1, 16)
+        stored[f"{key}_scales"] = parts["weight_scale"].view(*experts.shape[:2], -1)
+        plain[key] = dense.view(experts.shape).mT
+    return save_pair(source, folder, stored, plain, {"quant_method": "mxfp4"})
 
 
 def save_bitsandbytes(source, folder, **settings):
@@ -269,16 +331,32 @@ def random_blocks(kind, outputs, inputs, seed=0):
     )
     # Where each type keeps its 16-bit scales, and values for them.
     halves = {"Q4_K": {0: 2e-4, 2: 15e-4}, "Q5_K": {0: 1e-4, 2: 15e-4}, "Q6_K": {208: 5e-5}}
-    halves |= {"Q3_K": {108: 1e-3}, "IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 5e-5}}
+    halves |= {"Q2_K": {80: 5e-3, 82: 7e-3}, "Q3_K": {108: 1e-3}, "IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 5e-5}}
+    halves |= {name: {0: 1e-3} for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S")}
+    halves |= {"IQ3_XXS": {0: 4e-4}, "IQ3_S": {0: 4e-4}, "IQ1_S": {0: 8e-3}, "NVFP4": {}}
+    if kind.name == "NVFP4":  # Its scales are four bytes of FP8.
+        blocks[..., :4] &= 15
     for at, value in halves[kind.name].items():
         blocks[..., at : at + 2] = numpy.array([value], "float16").view("uint8")
     return blocks.reshape(outputs, -1)
 
 
-def save_gguf(source, path, kind, changes=None, **writing):
-    """`source` is a Llama or a Mixtral. Return the file, and the model that it stands for."""
+def gguf_blocks(kind, weight, seed=0):
+    """`weight` quantised by the `gguf` package where it can, and otherwise random blocks of that shape."""
+    try:
+        return gguf.quantize(weight.numpy(), kind)
+    except NotImplementedError:
+        blocks = random_blocks(kind, weight[..., 0].numel(), weight.shape[-1], seed)
+        return blocks.reshape(*weight.shape[:-1], -1)
+
+
+def save_gguf(source, path, kind, changes=None, up_kind=None, **writing):
+    """`source` is a Llama or a Mixtral. Return the file, and the model that it stands for.
+
+    The up projections are of `up_kind`, if that is given.
+    """
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    config, kind = model.config, gguf.GGMLQuantizationType[kind]
+    config, usual_kind = model.config, kind
     changes = dict(changes or {})
     writer = gguf.GGUFWriter(path, changes.pop("general.architecture", "llama"), **writing)
     _describe(writer, config, AutoTokenizer.from_pretrained(source), changes)
@@ -292,16 +370,15 @@ def save_gguf(source, path, kind, changes=None, **writing):
         if tensor.ndim == 1 or "gate_inp" in own:
             writer.add_tensor(own, tensor.numpy())
             continue
+        kind = gguf.GGMLQuantizationType[up_kind if up_kind and "ffn_up" in own else usual_kind]
         rows = torch.arange(tensor.shape[-2])
         if re.search("attn_[qk]", own):  # Each head's halves, in pairs.
             rows = rows.view(-1, 2, config.hidden_size // config.num_attention_heads // 2).mT.flatten()
-        try:
-            blocks = gguf.quantize(tensor[..., rows, :].numpy(), kind)
-        except NotImplementedError:
-            blocks = random_blocks(kind, tensor[..., 0].numel(), tensor.shape[-1], seed).reshape(
-                *tensor.shape[:-1], -1
-            )
+        blocks = gguf_blocks(kind, tensor[..., rows, :], seed)
         tensor[..., rows, :] = torch.from_numpy(gguf.dequantize(blocks, kind).copy())
+        if kind.name == "NVFP4":  # which has a global scale beside it
+            writer.add_tensor(own.replace(".weight", ".scale"), numpy.array([1.5], "float32"))
+            tensor *= 1.5
         writer.add_tensor(own, blocks, raw_dtype=kind)
     if config.rope_parameters["rope_type"] == "llama3":
         frequencies = model.model.rotary_emb.inv_freq

@@ -12,11 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.checkpoint.storage.files import adapter_files, read_json
 from runner.checkpoint.storage.tensors import Stored, open_tensors
-from runner.checkpoint.vision import language_name
+from runner.checkpoint.vision import is_in_tower, language_name
 from runner.errors import ModelLoadError
 
 _PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-_TOWER = re.compile(r"(^|\.)(vision|visual|audio|embed_vision|embed_audio|multi_modal|connector)\w*\.")
 # Settings with which an adapter computes something other than base + B @ A.
 _UNSUPPORTED = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
@@ -102,7 +101,11 @@ def _update(name: str, parts: Mapping[str, Stored], settings: Mapping[str, Any])
         )
     except (AttributeError, TypeError, ZeroDivisionError, re.error) as error:
         raise _misfit(f"its lora_alpha or alpha_pattern is malformed ({error})") from error
-    return Update(down, up, scale, parts.get("magnitude_vector"))
+    magnitudes = parts.get("magnitude_vector")
+    has_magnitudes = magnitudes is not None and magnitudes.shape == up.shape[:1]
+    if (magnitudes or settings.get("use_dora")) and not has_magnitudes and not is_in_tower(name):
+        raise _misfit(f"it is a DoRA, but {name} lacks a magnitude for each output")
+    return Update(down, up, scale, magnitudes)
 
 
 def _renamed(items: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +115,7 @@ def _renamed(items: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, An
     for name, item in items.items():
         if own := names.get(language_name(name)):
             renamed[own] = item
-        elif not _TOWER.search(name):
+        elif not is_in_tower(name):
             raise _misfit(f"the base model has no {name}")
     return renamed
 

@@ -12,7 +12,14 @@ from runner.checkpoint.formats.coded import Source
 from runner.checkpoint.formats.schemes import Scheme, find_scheme
 from runner.checkpoint.hub.download import resolve_model
 from runner.checkpoint.overrides import override_config
-from runner.checkpoint.pretrained import build_skeleton, make_config, read_config, read_tokenizer, reading
+from runner.checkpoint.pretrained import (
+    build_skeleton,
+    make_config,
+    read_config,
+    read_tokenizer,
+    reading,
+    require_sane_depth,
+)
 from runner.checkpoint.storage.files import (
     adapter_base,
     adapter_files,
@@ -42,7 +49,8 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        return frozenset(_ids(self.generation.get("eos_token_id"), self.tokenizer.eos_token_id))
+        ids = [*self.generation.get("eos_token_id", ()), self.tokenizer.eos_token_id]
+        return frozenset(token for token in ids if token is not None)
 
 
 def open_checkpoint(
@@ -63,6 +71,7 @@ def open_checkpoint(
             )
     trust = options.trust_remote_code
     overrides = options.hf_overrides or {}
+    require_sane_depth(overrides, "HF_OVERRIDES")
     if base.is_dir():
         checkpoint = _open_folder(base, adapter, trust, overrides)
     else:
@@ -82,7 +91,7 @@ def _open_folder(
     stated = {**read_json(folder / "config.json"), **overrides}
     # A pickle that has not been downloaded is empty.
     stored = open_tensors(paths) if any(it.suffix != ".bin" or it.stat().st_size for it in paths) else None
-    scheme = find_scheme(stated, stored or ())
+    scheme = find_scheme(folder, stored or ())
     has_head = any(name.endswith("lm_head.weight") for name in stored or ())
     config = whole if scheme.is_foreign else language_config(whole, has_head=has_head)
     skeleton = _skeleton(config, adapter, trust, scheme)
@@ -93,8 +102,7 @@ def _open_folder(
 
     # Only ids that the files state: a configuration's class fills in one that may be an ordinary word.
     generation = read_json(folder / "generation_config.json")
-    sources = (generation, stated, stated.get("text_config") or {})
-    generation["eos_token_id"] = _ids(*(source.get("eos_token_id") for source in sources))
+    generation["eos_token_id"] = _end_tokens(folder, generation, stated, stated.get("text_config") or {})
     return Checkpoint(
         skeleton, tensors, scheme, read_tokenizer(folder, whole, trust), generation, whole.dtype, files=held
     )
@@ -129,5 +137,17 @@ def _hold(path: Path) -> HeldFile:
         raise ModelLoadError(f"cannot open {path} ({error.strerror or summary(error)})") from error
 
 
-def _ids(*values: int | list[int] | None) -> list[int]:
-    return [token for value in values for token in ([value] if isinstance(value, int) else value or ())]
+def _end_tokens(folder: Path, *sources: Mapping[str, Any]) -> list[int]:
+    """Every `eos_token_id` in `sources`, each of which has a number, a list of them, or none."""
+    tokens = []
+    for source in sources:
+        stated = source.get("eos_token_id")
+        for token in stated if isinstance(stated, list) else [stated]:
+            if isinstance(token, int | float):
+                tokens.append(int(token))
+            elif token is not None:
+                raise ModelLoadError(
+                    f"the model in {folder} has eos_token_id {stated!r:.40}; "
+                    "make it a number or a list of numbers in its generation_config.json and config.json"
+                )
+    return tokens

@@ -1,6 +1,5 @@
-"""Works out which of a checkpoint's tensors make each of a model's parameters, by transformers' own rules."""
+"""Works out which of a checkpoint's tensors make each of a model's parameters."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,21 +7,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    dot_natural_key,
-    rename_source_key,
-)
 
-from runner.checkpoint.formats.coded import Coded, Source, as_coded, join, stack
+from runner.checkpoint.completeness import require_complete
+from runner.checkpoint.experts import fuse, fused_names, turn_as_needed
+from runner.checkpoint.formats.coded import Coded, Source
+from runner.checkpoint.formats.renaming import Rules, Target, in_natural_order, only_stacks_and_joins
 from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 
-# Quantising tools store each expert apart, also for models whose own checkpoints do not.
-_EXPERTS = (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",)))
+_COMPARED_VALUES = 2**22  # at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,60 +25,92 @@ class Converted:
     tensors: Mapping[str, Stored]
 
 
-Supply = Source | Converted
+Supply = Source | Converted  # what one parameter is made from
 
 
 def match_tensors(
     skeleton: Any, tensors: Mapping[str, Source], replacements: Mapping[str, Stored]
 ) -> dict[str, Supply]:
-    """By parameter; tied ones go under the first of their names.
+    """By parameter; tied ones go under the first of their names. `replacements` are an adapter's own.
 
     Parameters of `skeleton` are untied where the files hold different values for them.
+    Raises ModelLoadError unless the tensors make the whole model.
     """
-    supplies = _supplies(skeleton, tensors)
-    for names in tied_names(skeleton):
-        if shared := next((supplies[name] for name in names if name in supplies), None):
-            own = {name: replacements.get(name) or supplies.get(name, shared) for name in names}
-            for name in names[1:]:
-                supplies.pop(name, None)
-                if not _equal(own[name], own[names[0]]):
-                    supplies[name] = own[name]
-                    owner, _, attribute = name.rpartition(".")
-                    setattr(
-                        skeleton.get_submodule(owner),
-                        attribute,
-                        nn.Parameter(skeleton.get_parameter(name).data),
-                    )
-            supplies[names[0]] = own[names[0]]
-    later = {name for names in tied_names(skeleton) for name in names[1:]}
-    return supplies | {name: tensor for name, tensor in replacements.items() if name not in later}
+    supplies, unmatched = _match_by_rules(skeleton, tensors)
+    experts, unused = _match_experts(skeleton, unmatched)
+    supplies = experts | supplies
+    fused = {name: it for name, it in supplies.items() if isinstance(it, Coded) and it.transposed}
+    supplies |= turn_as_needed(skeleton, fused)
+
+    for names in _tied_names(skeleton):
+        _settle_tie(skeleton, names, supplies, replacements)
+    aliases = {name for names in _tied_names(skeleton) for name in names[1:]}
+    supplies |= {name: tensor for name, tensor in replacements.items() if name not in aliases}
+    require_complete(skeleton, supplies, unused)
+    return supplies
 
 
-def require_whole(skeleton: Any, supplies: Mapping[str, Supply]) -> None:
-    """transformers would fill what is missing with random numbers."""
-    optional = skeleton._keys_to_ignore_on_load_missing or ()
-    faulty = []
-    for name, parameter in skeleton.named_parameters():
-        supply = supplies.get(name)
-        is_missing = supply is None and not any(re.search(pattern, name) for pattern in optional)
-        if is_missing or (isinstance(supply, Stored) and not _fits(supply, parameter)):
-            faulty.append(name)
-    if faulty:
-        raise mismatch(skeleton, faulty)
+def _match_by_rules(
+    skeleton: Any, tensors: Mapping[str, Source]
+) -> tuple[dict[str, Supply], dict[str, Source]]:
+    """What transformers' own rules can place, and the tensors that they cannot."""
+    rules, expected = Rules.of(skeleton), skeleton.state_dict()
+    supplies: dict[str, Supply] = {}
+    unmatched: dict[str, Source] = {}
+    to_convert: dict[str, list[tuple[Target, Source]]] = defaultdict(list)
+    for key in in_natural_order(tensors):
+        target = rules.target(key)
+        if target.name not in expected:
+            unmatched[target.key] = tensors[key]
+        elif target.converter:
+            to_convert[target.name].append((target, tensors[key]))
+        else:
+            supplies[target.name] = tensors[key]
+    for name, parts in to_convert.items():
+        supplies |= _convert(skeleton, name, parts)
+    return supplies, unmatched
 
 
-def mismatch(model: Any, names: Sequence[str], reason: str = "") -> ModelLoadError:
-    what = (
-        f"{names[0]}: {reason}"
-        if reason
-        else f"{len(names)} are missing or of another shape, such as {names[0]}"
-    )
-    source = model.config.name_or_path
-    stated = "config.json" if not source.lower().endswith(".gguf") else "its header"
-    return ModelLoadError(f"the weights in {source} do not match {stated}: {what}; download the model again")
+def _convert(skeleton: Any, name: str, parts: Sequence[tuple[Target, Source]]) -> dict[str, Supply]:
+    """Plain tensors are left to the converter. For quantised ones, we do what it would."""
+    converter = parts[0][0].converter
+    plain = {target.key: source for target, source in parts if isinstance(source, Stored)}
+    if len(plain) == len(parts):
+        results = converter.target_patterns  # several, if it splits a tensor
+        names = [name.replace(results[0], result) for result in results]
+        return dict.fromkeys(names, Converted(plain))
+    if not only_stacks_and_joins(converter):
+        raise ModelLoadError(
+            f"quantised weights cannot be rearranged into {name}; choose an unquantised copy"
+        )
+    projections = [
+        [source for target, source in parts if target.pattern == pattern]
+        for pattern in converter.source_patterns
+    ]
+    return {name: fuse(skeleton, name, projections)}
 
 
-def tied_names(model: Any) -> list[list[str]]:
+def _match_experts(skeleton: Any, tensors: Mapping[str, Source]) -> tuple[dict[str, Supply], list[str]]:
+    """The experts among `tensors`, fused, and the names of the other tensors."""
+    rules, expected = Rules([], skeleton), skeleton.state_dict()
+    found: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    others = []
+    for key, source in tensors.items():
+        candidates, projection = fused_names(key)
+        names = [rules.target(candidate).name for candidate in candidates]
+        name = next((name for name in names if name in expected), None)
+        if name:
+            found[name][projection].append(source)
+        else:
+            others.append(key)
+    supplies: dict[str, Supply] = {}
+    for name, projections in found.items():
+        gate_first = [projections[projection] for projection in sorted(projections)]
+        supplies[name] = fuse(skeleton, name, gate_first)
+    return supplies, others
+
+
+def _tied_names(model: Any) -> list[list[str]]:
     """The names of each parameter that has several."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -93,64 +118,27 @@ def tied_names(model: Any) -> list[list[str]]:
     return [group for group in names.values() if len(group) > 1]
 
 
-def _supplies(skeleton: Any, tensors: Mapping[str, Source]) -> dict[str, Supply]:
-    transforms = get_model_conversion_mapping(skeleton)
-    renamings = [it for it in transforms if not isinstance(it, WeightConverter)]
-    own = [it for it in transforms if isinstance(it, WeightConverter)]
-    converters = own + [
-        WeightConverter(
-            [f"experts.*.{part}.weight" for part in parts], f"experts.{whole}", [MergeModulelist()]
-        )
-        for whole, parts in _EXPERTS
-    ]
-    by_pattern = {pattern: it for it in reversed(converters) for pattern in it.source_patterns}
-    expected, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-
-    supplies: dict[str, Supply] = {}
-    groups: dict[str, dict[str, dict[str, Source]]] = defaultdict(lambda: defaultdict(dict))
-    for key in sorted(tensors, key=dot_natural_key):
-        renamed, _ = rename_source_key(key, renamings, [])
-        name, pattern = rename_source_key(renamed, [], converters, prefix, expected)
-        if name not in expected:
-            name, pattern = (renamed if renamed in expected else key), None
-        if name in expected and pattern:
-            groups[name][pattern][renamed] = tensors[key]
-        elif name in expected:
-            supplies[name] = tensors[key]
-
-    for name, parts in groups.items():
-        converter = by_pattern[next(iter(parts))]
-        sources = {key: source for part in parts.values() for key, source in part.items()}
-        plain = {key: source for key, source in sources.items() if isinstance(source, Stored)}
-        if len(plain) == len(sources) and any(converter is it for it in own):
-            targets = converter.target_patterns
-            supplies |= dict.fromkeys((name.replace(targets[0], it) for it in targets), Converted(plain))
+def _settle_tie(
+    skeleton: Any, names: Sequence[str], supplies: dict[str, Supply], replacements: Mapping[str, Stored]
+) -> None:
+    """Leave one supply for a parameter with several `names`, and untie any name whose values differ."""
+    shared = next((supplies[name] for name in names if name in supplies), None)
+    if shared is None:
+        return
+    own = {name: replacements.get(name) or supplies.get(name, shared) for name in names}
+    first, *others = names
+    supplies[first] = own[first]
+    for name in others:
+        if _equal(own[name], own[first]):
+            supplies.pop(name, None)
         else:
-            supplies[name] = _assembled(skeleton, name, converter, parts)
-    return supplies
+            supplies[name] = own[name]
+            _untie(skeleton, name)
 
 
-def _assembled(skeleton: Any, name: str, converter: Any, parts: Mapping[str, Mapping[str, Source]]) -> Coded:
-    """Do to quantised matrices what `converter` does to plain ones: stack experts, and join outputs."""
-    for operation in converter.operations:
-        if not (
-            isinstance(operation, MergeModulelist | Concatenate) or getattr(operation, "check_dims", False)
-        ):
-            raise ModelLoadError(
-                f"quantised weights cannot be rearranged into {name}; choose an unquantised copy"
-            )
-    if len({len(parts.get(pattern, ())) for pattern in converter.source_patterns}) > 1:
-        raise mismatch(skeleton, [name], "some of its parts are missing")
-    stacks = [
-        stack([as_coded(it) for it in parts[pattern].values()]) for pattern in converter.source_patterns
-    ]
-    interleaved = not getattr(skeleton.get_submodule(name.rpartition(".")[0]), "is_concatenated", True)
-    return stacks[0] if len(stacks) == 1 else join(stacks, interleaved=interleaved)
-
-
-def _fits(stored: Stored, parameter: nn.Parameter) -> bool:
-    is_code = stored.dtype.itemsize == 1 and parameter.is_floating_point()  # whose scales are missing
-    return stored.shape == parameter.shape and not is_code
+def _untie(skeleton: Any, name: str) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(skeleton.get_submodule(owner), attribute, nn.Parameter(skeleton.get_parameter(name).data))
 
 
 def _equal(one: Supply, other: Supply) -> bool:
@@ -158,5 +146,5 @@ def _equal(one: Supply, other: Supply) -> bool:
         return True
     if not (isinstance(one, Stored) and isinstance(other, Stored)) or one.shape != other.shape:
         return False
-    pairs = zip(*(it.read().flatten().split(2**22) for it in (one, other)), strict=True)
-    return all(torch.equal(first.float(), second.float()) for first, second in pairs)
+    these, those = (stored.read().flatten().split(_COMPARED_VALUES) for stored in (one, other))
+    return all(torch.equal(this.float(), that.float()) for this, that in zip(these, those, strict=True))

@@ -1,5 +1,6 @@
 """Read a model's configuration and tokenizer with transformers: quietly, and with short errors."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from runner.checkpoint.vision import drop_towers, has_tower
 from runner.errors import ModelLoadError, summary
 
 _CHATTY_LIBRARIES = ("transformers", "accelerate", "bitsandbytes", "huggingface_hub")
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers")
+_MOST_LAYERS = 1024
 _TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which its file takes for granted
 
 
@@ -46,7 +49,9 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    path = folder / "config.json"
     with reading("configuration", folder):
+        require_sane_depth(json.loads(path.read_bytes()), str(path))
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
@@ -102,13 +107,27 @@ def reading(part: str, source: str | Path) -> Iterator[None]:
         raise ModelLoadError(_explain(error, part, source)) from error
 
 
+def require_sane_depth(settings: Mapping[str, Any], source: str, *, needs_layers: bool = True) -> None:
+    """Before transformers reads it: building millions of layers would take hours."""
+    for name, value in settings.items():
+        if isinstance(value, dict):  # A tower, which is not loaded, may have no layers.
+            require_sane_depth(value, source, needs_layers=name == "text_config")
+        if name not in _LAYER_COUNTS or not isinstance(value, int):
+            continue
+        if value > _MOST_LAYERS or (needs_layers and value < 1):
+            raise ModelLoadError(
+                f"{source} has {name} {value:,}; "
+                f"make it the model's number of layers, from 1 to {_MOST_LAYERS:,}"
+            )
+
+
 def _explain(error: Exception, part: str, source: str | Path) -> str:
     text = str(error)
     if "trust_remote_code" in text:
         return "the model runs code from its own repository; if you trust it, set TRUST_REMOTE_CODE=true"
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return (
-            "memory ran out while loading; set QUANTIZATION to int8 or int4, or lower MAX_MEMORY to offload"
+            "memory ran out while loading; lower MAX_MEMORY to offload, or choose a smaller model or format"
         )
     if isinstance(error, ImportError):
         return f"the model needs a package that is not installed: {summary(error)}"

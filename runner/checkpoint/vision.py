@@ -8,6 +8,12 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 _INNER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_TOWER = re.compile(r"(^|\.)(vision|visual|audio|embed_vision|embed_audio|multi_modal|connector)\w*\.")
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a tensor or module belongs to a tower, or to what connects one to the language model."""
+    return _TOWER.search(name) is not None
 
 
 def has_tower(config: Any) -> bool:

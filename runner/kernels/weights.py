@@ -73,7 +73,7 @@ class Weights:
         if self.scales is None:
             return self.values.float()
         if self.levels is not None:
-            dense = self.levels.float()[self.values.int()]
+            dense = self.levels.to(self.values.device, torch.float32)[self.values.int()]
         else:
             dense = self.values.float() - (0 if self.values.is_floating_point() else 2 ** (self.bits - 1))
         dense *= self._spread(self.scales)
@@ -103,12 +103,23 @@ class Weights:
         bias = None if start else self.bias
         return replace(self, values=self.values[:, start:stop], bias=bias, scales=scales, offsets=offsets)
 
+    def regrouped(self, group: int) -> "Weights":
+        """The same weights in smaller groups, none of which may straddle two of the present ones."""
+        if group == self.group or self.scales is None:
+            return self
+        starts = torch.arange(0, self.inputs, group, device=self.values.device)
+        present = starts // self.group
+        offsets = None if self.offsets is None else self.offsets[:, present]
+        return replace(self, scales=self.scales[:, present], offsets=offsets, group=group)
+
     @staticmethod
     def join(parts: Sequence["Weights"]) -> "Weights":
         """The outputs of each part in turn, such as a gate's and then an up projection's."""
         first = parts[0]
         for part in parts[1:]:
-            if part.kind != first.kind or not same(part.order, first.order):
+            if part.kind != first.kind or not (
+                same(part.order, first.order) and same(part.levels, first.levels)
+            ):
                 raise ValueError("weights that are stored in different ways cannot be joined")
         return first._with_rows(lambda name: torch.cat([getattr(part, name) for part in parts]))
 

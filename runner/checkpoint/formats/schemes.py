@@ -1,18 +1,20 @@
 """Chooses who reads a checkpoint's quantised weights: a module here, another package, or nobody."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from transformers.quantizers import AutoHfQuantizer
 
-from runner.checkpoint.formats import awq, bnb, compressed_tensors, fp8, gptq, mxfp4
+from runner.checkpoint.formats import awq, bnb, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from runner.checkpoint.formats.coded import Source
+from runner.checkpoint.storage.files import quantization_settings
 from runner.errors import ModelLoadError, summary
 
 # By `quant_method`. Each has `obstacle(settings)`, which names what it cannot read, and `read`.
-_FORMATS: Mapping[str, ModuleType] = {
+_READERS: Mapping[str, ModuleType] = {
     "auto-round": gptq,
     "awq": awq,
     "bitsandbytes": bnb,
@@ -20,6 +22,7 @@ _FORMATS: Mapping[str, ModuleType] = {
     "fbgemm_fp8": fp8,
     "fp8": fp8,
     "gptq": gptq,
+    "modelopt": modelopt,
     "mxfp4": mxfp4,
 }
 
@@ -39,29 +42,29 @@ class Scheme:
 
     def read(self, tensors: Mapping[str, Source]) -> dict[str, Source]:
         """`tensors`, with the parts of each quantised matrix made one, under the name of its weight."""
-        folded = dict(tensors)
+        gathered = dict(tensors)
         if self.reader:
-            self.reader.read(folded, self.settings)
-        return folded
+            self.reader.read(gathered, self.settings)
+        return gathered
 
 
-def find_scheme(config: Mapping[str, Any], tensors: Iterable[str] = ()) -> Scheme:
-    """From config.json and the tensors' names. Raises ModelLoadError if nothing installed can read it."""
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
-        "quantization_config"
-    )
-    if not settings:
-        return Scheme()
+def find_scheme(folder: Path, tensor_names: Collection[str]) -> Scheme:
+    """`tensor_names` is empty if they are not known. Raises ModelLoadError if nothing installed reads it."""
     try:
-        if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-            return Scheme("nf4" if settings.get("load_in_4bit") else "int8", bnb, settings)
+        settings = quantization_settings(folder, tensor_names)
+        if not settings:
+            return Scheme()
+        if settings.get("load_in_4bit"):
+            return Scheme("nf4", bnb, settings)
+        if settings.get("load_in_8bit"):
+            return Scheme("int8", bnb, settings)
         name = str(settings.get("quant_method") or "an unnamed scheme, such as MLX's")
-        reader = awq if "awq" in str(settings.get("packing_format")) else _FORMATS.get(name.lower())
-        obstacle = reader and reader.obstacle(settings)
+        reader = awq if "awq" in str(settings.get("packing_format")) else _READERS.get(name.lower())
+        obstacle = reader.obstacle(settings) if reader else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelLoadError(f"config.json's quantization_config is malformed ({summary(error)})") from error
-    if any(tensor.endswith(".act.scales") for tensor in tensors):  # AWQ, of models without a gate
-        obstacle = "scaled activations"
+        raise ModelLoadError(f"the model's quantization_config is malformed ({summary(error)})") from error
+    if any(tensor.endswith((".act.scales", ".pre_quant_scale")) for tensor in tensor_names):
+        obstacle = obstacle or "scaled activations"  # AWQ of models without a gate, and ModelOpt's AWQ
     if reader and not obstacle:
         return Scheme(name, reader, settings)
     _require_package(f"{name} with {obstacle}" if obstacle else name, settings)

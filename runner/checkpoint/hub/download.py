@@ -13,13 +13,18 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from runner.checkpoint.hub.repository import HubError, Repository
 from runner.checkpoint.storage.files import (
     ADAPTER_CONFIG,
+    GGUF_COMPANIONS,
+    MODELOPT_CONFIG,
     USUAL_GGUF,
     WEIGHTS,
     adapter_base,
     choose_gguf,
     gguf_parts,
+    indexed_tensors,
     is_gguf,
+    is_usual_gguf,
     large_files,
+    may_need_modelopt_config,
     missing_files,
     model_in,
     read_json,
@@ -126,10 +131,10 @@ def _fetch(repository: Repository, tag: str | None, with_code: bool, progress: b
             GgufModel([Path(scratch, part) for part in gguf_parts(gguf)])
         return repository.download(gguf_parts(gguf), progress=progress) / gguf
     folder = repository.download(small_files(listing, with_code=with_code))
-    if "quantization_config" in str(config := read_json(folder / "config.json")):
+    if "quantization_config" in str(read_json(folder / "config.json")) or MODELOPT_CONFIG in listing:
         from runner.checkpoint.formats.schemes import find_scheme
 
-        find_scheme(config)
+        find_scheme(folder, indexed_tensors(folder))
     return repository.download(large_files(listing, folder), progress=progress)
 
 
@@ -174,20 +179,28 @@ def _hub_id(model: str | Path) -> tuple[str, str | None]:
 def _whole_snapshot(repository: Repository, tag: str | None, with_code: bool) -> Path | None:
     """Only reads. Where the cache kept the repository's listing, optional files on it must be there too."""
 
-    def snapshot(patterns: list[str]) -> Path:
-        settings = {
-            "revision": repository.revision,
-            "cache_dir": repository.cache,
-            "allow_patterns": patterns,
-        }
-        return Path(snapshot_download(repository.name, local_files_only=True, **settings))  # type: ignore[call-overload]
+    def snapshot(patterns: list[str], ignored: list[str] | None = None) -> Path:
+        """Raises OSError unless the cache has each file of the listing that the patterns select."""
+        folder = snapshot_download(
+            repository.name,
+            revision=repository.revision,
+            cache_dir=repository.cache,
+            allow_patterns=patterns,
+            ignore_patterns=ignored,
+            local_files_only=True,
+        )
+        return Path(folder)
 
     try:
         path = model_in(snapshot([]), tag)
         if path.is_dir():
             snapshot([*_OPTIONAL, "*.py"] if with_code else _OPTIONAL)
+            if may_need_modelopt_config(path, indexed_tensors(path)):
+                snapshot([MODELOPT_CONFIG])
         elif not tag:  # A file that was once asked for by its tag is not the repository's default.
-            snapshot([*(f"{name}*" for name in WEIGHTS), f"*{USUAL_GGUF}.gguf"])
+            snapshot([f"{name}*" for name in WEIGHTS])
+            if not is_usual_gguf(path.name):
+                snapshot([f"*{USUAL_GGUF}.gguf"], ignored=GGUF_COMPANIONS)
         return None if missing_files(path) else path
     except PermissionError:
         logger.warning("This user may not read %s in %s", repository.name, repository.cache)

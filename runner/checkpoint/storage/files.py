@@ -11,12 +11,14 @@ from runner.errors import ModelLoadError, summary
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 USUAL_GGUF = "Q4_K_M"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "*.tiktoken")
 _SETTINGS = (
     "config.json",
     ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -26,6 +28,15 @@ _SETTINGS = (
     "additional_chat_templates/*.jinja",
 )
 _GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_GGUF_DRAFTS = ("mtp", "eagle3", "dflash", "dspark")  # for speculative decoding
+# GGUF files that go with a model, and are none themselves: a vision tower, an importance matrix, a draft.
+GGUF_COMPANIONS = [
+    "*[mM][mM][pP][rR][oO][jJ]*",
+    *(f"{start}imatrix.gguf" for start in ("", "*.", "*/")),
+    *(f"{start}{draft}-*" for start in ("", "*/") for draft in _GGUF_DRAFTS),
+]
+# Chosen only if no plainer file has the same type: Unsloth's variant, and a model that includes its draft.
+_GGUF_VARIANTS = ("UD-", rf"(?i)(^|[-._/])({'|'.join(_GGUF_DRAFTS)})[-._/]")
 
 
 def small_files(listing: Collection[str], *, with_code: bool) -> list[str]:
@@ -54,24 +65,30 @@ def choose_gguf(listing: Collection[str], tag: str | None, place: str) -> str | 
     """The GGUF file that `tag` names, or its first part. With no tag, other weights come first."""
     if not tag and (_stored_as(listing) or ADAPTER_CONFIG in listing):
         return None
-    models = {
-        _GGUF_PART.sub(r"-00001-of-\2", name)
-        for name in listing
-        if is_gguf(name) and not re.search(r"mmproj|(^|[./])imatrix\.gguf", name, re.IGNORECASE)
-    }
+    files = [
+        name for name in listing if is_gguf(name) and not any(fnmatch(name, it) for it in GGUF_COMPANIONS)
+    ]
+    models = {_GGUF_PART.sub(r"-00001-of-\2", name) for name in files}
     if not tag and len(models) < 2:
         return next(iter(models), None)
-    found = [
-        name for name in models if re.search(rf"(?i)(^|[-._/]){re.escape(tag or USUAL_GGUF)}([-.]|$)", name)
-    ]
-    found = [name for name in found if "UD-" not in name] or found  # Unsloth's variant of a plain type
+    wanted = tag or USUAL_GGUF
+    found = [name for name in models if re.search(rf"(?i)(^|[-._/]){re.escape(wanted)}([-.]|$)", name)]
+    for variant in _GGUF_VARIANTS:
+        plainer = [name for name in found if not re.search(variant, name)]
+        found = plainer or found
     if len(found) != 1:
         others = ", ".join(sorted(found or models)[:30]) or "none"
         raise ModelLoadError(
-            f"{place} has {len(found) or 'no'} GGUF files for {tag or USUAL_GGUF!r}; "
+            f"{place} has {len(found) or 'no'} GGUF files for {wanted!r}; "
             f"put a type or a file's name after a colon (it has {others})"
         )
     return found[0]
+
+
+def is_usual_gguf(name: str) -> bool:
+    """Whether no other GGUF file of its repository would be chosen before it, given no tag."""
+    is_variant = any(re.search(variant, name) for variant in _GGUF_VARIANTS)
+    return name.endswith(f"{USUAL_GGUF}.gguf") and not is_variant
 
 
 def is_gguf(name: str | Path) -> bool:
@@ -122,6 +139,31 @@ def adapter_base(model: Path) -> tuple[str, str | None] | None:
     return base, settings.get("revision")
 
 
+def quantization_settings(folder: Path, tensor_names: Collection[str]) -> Any:
+    """The model's `quantization_config`, if it has one. `tensor_names` is empty if they are not known."""
+    settings = _stated_quantization(folder)
+    if not settings and may_need_modelopt_config(folder, tensor_names):
+        settings = read_json(folder / MODELOPT_CONFIG)
+        if not settings.get("quantization", {}).get("quant_algo"):  # Only the KV cache is quantised.
+            return None
+    if settings and "quant_method" not in settings:
+        modelopt = settings.get("quantization", settings)
+        if "quant_algo" in modelopt:
+            return {"quant_method": "modelopt", **modelopt}
+    return settings
+
+
+def may_need_modelopt_config(folder: Path, tensor_names: Collection[str]) -> bool:
+    """That file counts only where config.json states no scheme. Unquantised copies of a model may keep it."""
+    has_scales = any(name.endswith("weight_scale") for name in tensor_names)
+    return (has_scales or not tensor_names) and not _stated_quantization(folder)
+
+
+def indexed_tensors(folder: Path) -> list[str]:
+    """The names of a sharded model's tensors, which are known before its shards are downloaded."""
+    return list(read_json(folder / f"{WEIGHTS[0]}.index.json").get("weight_map") or ())
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(path.is_file() for pattern in _VOCABULARIES for path in folder.glob(pattern))
 
@@ -151,6 +193,13 @@ def damaged(path: Path, error: Exception) -> ModelLoadError:
         f"{path.name} is damaged or incomplete ({summary(error)}); "
         f"delete {path.resolve()} and download the model again"
     )
+
+
+def _stated_quantization(folder: Path) -> Any:
+    config = read_json(folder / "config.json")
+    text_config = config.get("text_config")
+    inner = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    return config.get("quantization_config") or inner
 
 
 def _stored_as(listing: Collection[str]) -> str | None:

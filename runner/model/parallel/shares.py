@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from runner.checkpoint.adapters import Adapter, Update
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.formats.coded import Coded, Source
-from runner.checkpoint.matching import Converted, Supply, match_tensors, require_whole
+from runner.checkpoint.matching import Converted, Supply, match_tensors
 from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 from runner.kernels.weights import Weights
@@ -95,7 +95,6 @@ def take_share(whole: Checkpoint, rank: int, size: int) -> Share:
     skeleton = whole.skeleton
     adapter = whole.adapter and whole.adapter.fitted_to(skeleton)
     supplies = match_tensors(skeleton, whole.tensors, adapter.replacements if adapter else {})
-    require_whole(skeleton, supplies)
     styles, updates = _styles(skeleton, size), dict(adapter.updates if adapter else {})
     shapes: dict[str, tuple[int, ...]] = {}
     for path, style in styles.items():

@@ -12,8 +12,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_f
 from torch import nn
 from transformers import modeling_utils
 
+from runner.checkpoint.completeness import mismatch
 from runner.checkpoint.contents import Checkpoint
-from runner.checkpoint.matching import mismatch
 from runner.checkpoint.pretrained import reading
 from runner.errors import ModelLoadError
 from runner.kernels.cpu.memory import release_freed

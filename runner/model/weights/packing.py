@@ -11,9 +11,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from runner.checkpoint.adapters import Adapter
+from runner.checkpoint.completeness import mismatch
 from runner.checkpoint.contents import Checkpoint
-from runner.checkpoint.formats.coded import Coded
-from runner.checkpoint.matching import Converted, Supply, match_tensors, mismatch, require_whole
+from runner.checkpoint.formats.coded import DECODING_ERRORS, Coded
+from runner.checkpoint.matching import Converted, Supply, match_tensors
 from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 from runner.kernels.weights import Weights
@@ -87,7 +88,6 @@ def plan_packing(checkpoint: Checkpoint, target: PackingTarget) -> Packing:
     supplies: dict[str, Supply] = {}
     if checkpoint.tensors is not None:
         supplies = match_tensors(skeleton, checkpoint.tensors, adapter.replacements if adapter else {})
-        require_whole(skeleton, supplies)
     outlines = {name: _outline(skeleton, name, it) for name, it in supplies.items() if isinstance(it, Coded)}
     matrices, modules = _choose(skeleton, target, set(outlines))
 
@@ -175,7 +175,7 @@ def _outline(skeleton: Any, name: str, coded: Coded) -> list[Weights]:
     shape = MatrixShape.of(skeleton, name)
     try:
         stack = coded.outline(shape.inputs)
-    except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
+    except DECODING_ERRORS as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise mismatch(skeleton, [name], reason) from error
     if len(stack) != shape.count or any(it.values.shape != (shape.outputs, shape.inputs) for it in stack):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from runner.checkpoint.formats.coded import Coded, Source
+from runner.checkpoint.formats.renaming import converts, is_converter
 from runner.checkpoint.matching import Converted
 from runner.checkpoint.vision import drop_towers
 from runner.kernels.matrix import Matrix
@@ -83,9 +83,7 @@ class WeightStream:
     def needs(self, transform: Any) -> bool:
         """Names have been changed already, and a tensor that needs no converter must not meet one."""
         direct = (name for name, it in self._packing.supplies.items() if not isinstance(it, Converted))
-        return isinstance(transform, WeightConverter) and not any(
-            transform.rename_source_key(it)[1] for it in direct
-        )
+        return is_converter(transform) and not any(converts(transform, name) for name in direct)
 
     def convert(self, tensors: Mapping[str, Any], **_: Any) -> dict[str, Any]:
         """The loader's last operation on a parameter that `takes` has claimed."""

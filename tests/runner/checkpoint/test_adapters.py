@@ -101,6 +101,10 @@ FAULTS = {
         base_model_name_or_path="/no/such/folder"
     ),
     "is an adapter too": lambda at: configure(base_model_name_or_path=str(at))(at),
+    "it is a DoRA, but .* lacks a magnitude": configure(use_dora=True),
+    "lacks a magnitude for each output": change_tensors(
+        lambda all: all.update({f"{QUERY}.lora_magnitude_vector": torch.ones(1)})
+    ),
     "lora_alpha": configure(lora_alpha="much"),
     "lacks adapter_config.json": lambda at: (at / "adapter_config.json").unlink(),
     "lacks adapter_model.safetensors": lambda at: (at / "adapter_model.safetensors").unlink(),

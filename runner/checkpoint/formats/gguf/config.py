@@ -46,6 +46,9 @@ _ROPE_NAMES = {
 
 def read_settings(metadata: Mapping[str, Any], tensors: Tensors) -> Settings:
     architecture = metadata["general.architecture"]
+    layers = metadata[f"{architecture}.block_count"]
+    if not 0 < layers <= len(tensors):  # Building a model of billions of layers would never end.
+        raise ValueError(f"its number of layers, {layers:,}")
     if architecture in GGUF_CONFIG_ARCHS:
         counted = {**metadata, "tokenizer.ggml.tokens": len(metadata["tokenizer.ggml.tokens"])}
         return dict(get_gguf_config(counted, tuple(tensors)))

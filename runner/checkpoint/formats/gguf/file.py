@@ -1,6 +1,7 @@
 """Opens a GGUF model: its settings, its tensors and its tokenizer."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from runner.checkpoint.formats.coded import Source, coded
+from runner.checkpoint.formats.coded import Coded, Source, fused, single
 from runner.checkpoint.formats.gguf import blocks
 from runner.checkpoint.formats.gguf.config import read_settings, require_architecture
 from runner.checkpoint.formats.gguf.header import Header, TensorEntry, read_header
@@ -56,19 +57,11 @@ class GgufModel:
 
     def tensors(self, skeleton: Any) -> dict[str, Source]:
         """By the names that `skeleton` has for them."""
+        self._warn_of_dequantising()
         sources: dict[str, Source] = dict(self._stored)
         for name, kind in self._kinds.items():
             if kind.name not in _FLOATS:
-                stored = self._stored[name]
-                sources[name] = coded({"": stored}, blocks.decoder(kind), stacked=len(stored.shape) > 3)
-        kinds = Counter(kind.name for kind in self._kinds.values())
-        if widened := [
-            f"{count} of {kind}" for kind, count in kinds.items() if kind not in _FLOATS | blocks.KEPT
-        ]:
-            logger.warning(
-                "Widening matrices to 16 bits (%s): types of 4 to 8 bits, such as Q4_K_M, take less memory",
-                ", ".join(widened),
-            )
+                sources[name] = self._quantised(name)
         return rename(self._metadata["general.architecture"], sources, skeleton)
 
     def tokenizer(self) -> Any:
@@ -81,6 +74,30 @@ class GgufModel:
         if named and tokenizer.chat_template:
             tokenizer.chat_template = {"default": tokenizer.chat_template, **named}
         return tokenizer
+
+    def _quantised(self, name: str) -> Coded:
+        kind, parts = self._kinds[name], {"": self._stored[name]}
+        scale_name = name.removesuffix(".weight") + blocks.GLOBAL_SCALE
+        # Gemma 4's router applies that scale of its experts' down projections.
+        is_routers = self._metadata["general.architecture"] == "gemma4" and "ffn_down_exps" in name
+        if kind.name == "NVFP4" and scale_name in self._stored and not is_routers:
+            parts[blocks.GLOBAL_SCALE] = self._stored[scale_name]
+        make = fused if len(parts[""].shape) > 3 else single
+        return make(parts, blocks.decoder(kind))
+
+    def _warn_of_dequantising(self) -> None:
+        """Experts' gate and up projections become one matrix, so both must be of types that are kept."""
+        counts: Counter[str] = Counter()
+        for name, kind in self._kinds.items():
+            halves = [re.sub("ffn_(gate|up)_exps", f"ffn_{half}_exps", name) for half in ("gate", "up")]
+            is_kept = all(self._kinds.get(half, kind).name in blocks.KEPT for half in halves)
+            if kind.name not in _FLOATS and not is_kept:
+                counts[kind.name] += 1
+        if counts:
+            logger.warning(
+                "Dequantising matrices to 16 bits (%s); a file such as Q2_K or Q4_K_M takes less memory",
+                ", ".join(f"{count} of {kind}" for kind, count in counts.items()),
+            )
 
     def _add(self, path: Path) -> None:
         with path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dev.card import Card
 from runner import LLMPipeline, ModelLoadError, check_machine
+from runner.kernels.cpu import build
 from runner.model.resources import size_text
 from tests.checkpoints import (
     FORMATS,
@@ -18,6 +20,7 @@ from tests.checkpoints import (
     edit_json,
     edit_tensors,
     gap,
+    move_scheme_to_modelopt_file,
     own_logprobs,
     save_bitsandbytes,
     save_mxfp4,
@@ -25,12 +28,16 @@ from tests.checkpoints import (
     save_source,
     served,
 )
+from tests.programs import require
+from tests.runner.kernels.cpu.conftest import TARGETS
 from tests.tiny import tiny_tokenizer
 
 # Mean gaps in nats. The CPU's kernels round each row of inputs, and a GPU computes in bfloat16.
 EXACT, ROUNDED = 2e-3, 0.05
 WITH_EXPERTS = ("gptq activation order", "awq", "w4a16", "fp8 blocks")
-CASES = [*(("qwen2", name) for name in FORMATS), *(("mixtral", name) for name in WITH_EXPERTS)]
+# test_edges.py reads the others, one matrix at a time.
+SERVED = [name for name in FORMATS if name in ("modelopt fp8", "modelopt nvfp4") or "modelopt" not in name]
+CASES = [*(("qwen2", name) for name in SERVED), *(("mixtral", name) for name in WITH_EXPERTS)]
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
 
@@ -57,6 +64,28 @@ def test_each_format_is_read_as_it_was_written_and_stays_small(sources, tmp_path
     assert_served(quantised, own_logprobs(plain))
 
 
+@pytest.mark.parametrize("lanes", ["4 lanes", "16 lanes"])
+def test_the_largest_format_stays_small_at_every_width_of_vector(sources, tmp_path, lanes, monkeypatch):
+    require("g++")
+    quantised, plain = save_quantised(sources["qwen2"], tmp_path, "nvfp4")
+    monkeypatch.setattr(build, "THIS_CPU", TARGETS[lanes])
+    build.native_library.cache_clear()
+    try:
+        assert f"{build.native_library().lanes} lanes" == lanes
+        assert_served(quantised, own_logprobs(plain))
+    finally:
+        build.native_library.cache_clear()
+
+
+def test_a_modelopt_scheme_may_be_stated_only_in_its_own_file(sources, tmp_path):
+    quantised, plain = save_quantised(sources["mixtral"], tmp_path, "modelopt nvfp4")
+    move_scheme_to_modelopt_file(quantised)
+    logprobs, info = served(quantised)
+    assert (info.quantization, gap(logprobs, own_logprobs(plain)) < ROUNDED) == ("modelopt", True)
+    shutil.copy(quantised / "hf_quant_config.json", plain)
+    assert served(plain)[1].quantization == "none", "an unquantised copy may have kept the file"
+
+
 def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
     sizes = {"vocab_size": 272, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
@@ -67,10 +96,10 @@ def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
     model.save_pretrained(source := tmp_path / "source")
     tiny_tokenizer().save_pretrained(source)
     quantised, plain = save_mxfp4(source, tmp_path)
-    widened = AutoModelForCausalLM.from_pretrained(
+    dequantised = AutoModelForCausalLM.from_pretrained(
         quantised, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager"
     )
-    expected = own_logprobs(widened.float())
+    expected = own_logprobs(dequantised.float())
     assert gap(expected, own_logprobs(plain)) < EXACT
     assert_served(quantised, expected)
 
@@ -104,7 +133,7 @@ def test_a_quantised_model_is_not_quantised_again(gptq, caplog):
     assert "Ignoring QUANTIZATION=int8" in caplog.text
 
 
-def test_a_quantised_layer_on_disk_is_widened(sources, tmp_path):
+def test_a_quantised_layer_on_disk_is_dequantised(sources, tmp_path):
     quantised, plain = save_quantised(sources["mixtral"], tmp_path, "awq")
     parts = ["lm_head", *(f"model.{it}" for it in ("embed_tokens", "rotary_emb", "norm", "layers.0"))]
     logprobs, _ = served(quantised, device_map=dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"})
@@ -116,6 +145,7 @@ def test_a_quantised_layer_on_disk_is_widened(sources, tmp_path):
     [
         ({"quant_method": "gptq", "bits": 3}, "gptq with 3 bits"),
         ({"quant_method": "awq", "version": "gemv"}, "awq with the gemv layout"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "modelopt with W4A16_AWQ"),
         ({"quant_method": "aqlm"}, "aqlm.*pip install"),
         ({"quant_method": "exl3"}, "exl3"),
         ({"bits": 4, "group_size": 64}, "MLX"),
@@ -161,6 +191,7 @@ FAULTS = {
     "too few outputs": lambda all: all.update({f"{QUERY}.qweight": all[f"{QUERY}.qweight"][:, :128]}),
     "too few inputs": lambda all: all.update({f"{QUERY}.qweight": all[f"{QUERY}.qweight"][:20]}),
     "scales of three groups": lambda all: all.update({f"{QUERY}.scales": torch.ones(3, 256)}),
+    "half of the scales": lambda all: all.update({f"{QUERY}.scales": all[f"{QUERY}.scales"][:1]}),
     "flat scales": lambda all: all.update({f"{QUERY}.scales": torch.ones(512)}),
 }
 

@@ -2,16 +2,12 @@ import io
 import logging
 import shutil
 
-import gguf
-import numpy
 import pytest
-import torch
 
 from runner import LLMPipeline, LoadOptions, ModelLoadError, check_machine
 from runner.checkpoint.contents import open_checkpoint
-from runner.checkpoint.formats.gguf import blocks
 from runner.checkpoint.formats.gguf.header import read_header
-from tests.checkpoints import gap, own_logprobs, random_blocks, save_gguf, save_source, served
+from tests.checkpoints import gap, own_logprobs, save_gguf, save_source, served
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -23,32 +19,22 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return save_source(tmp_path_factory.mktemp("mixtral"), "mixtral")
+
+
+@pytest.fixture(scope="module")
 def q8(llama, tmp_path_factory):
     return save_gguf(llama, tmp_path_factory.mktemp("q8") / "tiny-Q8_0.gguf", "Q8_0")
-
-
-@pytest.mark.parametrize("name", blocks.KEPT)
-def test_each_type_of_block_means_what_the_gguf_package_says(name):
-    kind = gguf.GGMLQuantizationType[name]
-    try:
-        rows = gguf.quantize(numpy.random.default_rng(0).normal(size=(6, 512)).astype("float32"), kind)
-    except NotImplementedError:
-        rows = random_blocks(kind, 6, 512)
-    stored = torch.from_numpy(rows).view(6, -1, gguf.GGML_QUANT_SIZES[kind][1])
-    weights = blocks.decoder(kind)({"": stored}, 512)
-    assert weights.scales is not None
-    torch.testing.assert_close(
-        weights.dense(), torch.from_numpy(gguf.dequantize(rows, kind)), atol=1e-6, rtol=0
-    )
 
 
 @pytest.mark.parametrize(
     ("kind", "most"),
     [
-        *((kind, 1.15) for kind in ("Q4_0", "Q4_1", "Q4_K", "Q8_0", "F16")),
-        ("Q5_0", 1.6),
-        ("Q5_K", 1.6),
-        ("Q6_K", 1.6),
+        *((kind, 1.15) for kind in ("Q4_0", "Q4_1", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "NVFP4", "F16")),
+        ("Q3_K", 1.2),
+        ("IQ3_S", 1.35),
+        ("Q2_K", 1.55),
     ],
 )
 def test_a_file_is_served_with_its_rotary_scaling_and_stays_small(llama, tmp_path, kind, most):
@@ -59,18 +45,41 @@ def test_a_file_is_served_with_its_rotary_scaling_and_stays_small(llama, tmp_pat
     assert info.quantization == ("none" if kind == "F16" else "gguf")
 
 
-def test_experts_stay_quantised(tmp_path):
-    path, model = save_gguf(save_source(tmp_path / "source", "mixtral"), tmp_path / "tiny.gguf", "Q4_0")
+def test_experts_stay_quantised(mixtral, tmp_path):
+    path, model = save_gguf(mixtral, tmp_path / "tiny.gguf", "Q4_0")
     assert gap(served(path, native_kernels="off")[0], own_logprobs(model)) < 2e-3
     assert served(path)[1].weight_bytes < 1.15 * path.stat().st_size
 
 
-def test_other_types_are_widened_with_a_log_line(llama, tmp_path, caplog):
-    path, model = save_gguf(llama, tmp_path / "tiny.gguf", "Q3_K")
+@pytest.mark.parametrize(
+    ("gate", "up", "most"), [("Q4_0", "Q8_0", 1.25), ("IQ3_S", "Q3_K", 1.6), ("Q5_K", "IQ4_XS", 1.6)]
+)
+def test_experts_whose_gate_and_up_differ_in_type_stay_quantised(mixtral, tmp_path, gate, up, most, caplog):
+    path, model = save_gguf(mixtral, tmp_path / "tiny.gguf", gate, up_kind=up)
+    logprobs, info = served(path)
+    assert gap(logprobs, own_logprobs(model)) < 0.05
+    assert info.weight_bytes < most * path.stat().st_size
+    assert "Dequantising" not in caplog.text
+
+
+def test_three_bit_experts_stay_quantised_on_a_card(gpu, mixtral, tmp_path):
+    path, model = save_gguf(mixtral, tmp_path / "tiny.gguf", "Q3_K")
+    logprobs, info = served(path, max_num_batched_tokens=64)
+    assert gap(logprobs, own_logprobs(model)) < 0.05
+    assert info.weight_bytes < 1.2 * path.stat().st_size
+
+
+def test_other_types_are_dequantised_with_a_log_line(llama, tmp_path, caplog):
+    path, model = save_gguf(llama, tmp_path / "tiny.gguf", "IQ1_S")
     assert gap(served(path)[0], own_logprobs(model)) < 5e-3
-    assert [record.levelno for record in caplog.records if "15 of Q3_K" in record.message] == [
-        logging.WARNING
-    ]
+    levels = [record.levelno for record in caplog.records if "15 of IQ1_S" in record.message]
+    assert levels == [logging.WARNING]
+
+
+def test_gates_beside_plain_up_projections_are_dequantised_with_a_log_line(mixtral, tmp_path, caplog):
+    path, model = save_gguf(mixtral, tmp_path / "tiny.gguf", "IQ4_XS", up_kind="F16")
+    assert gap(served(path)[0], own_logprobs(model)) < 0.05
+    assert "(2 of IQ4_XS)" in caplog.text
 
 
 def test_the_tokenizer_and_the_template_come_from_the_file(q8, llama, tmp_path):
@@ -129,6 +138,9 @@ def test_a_header_with_any_byte_changed_is_read_or_refused(q8):
         ({"general.type": "adapter"}, "is an adapter"),
         ({"llama.attention.head_count": None}, "does not describe a whole model"),
         ({"llama.block_count": 3}, "do not match its header.*layers.2"),
+        ({"llama.block_count": 1}, "more layers than it states, such as model.layers.1"),
+        ({"llama.block_count": 0}, "misstates its number of layers, 0"),
+        ({"llama.block_count": 2_000_000_000}, "misstates its number of layers, 2,000,000,000"),
         ({"llama.feed_forward_length": 512}, "do not match its header"),
         ({"tokenizer.ggml.model": "rwkv"}, "cannot read the tokenizer"),
     ],

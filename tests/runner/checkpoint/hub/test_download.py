@@ -15,7 +15,16 @@ from runner import LLMPipeline, LoadOptions, ModelLoadError, check_machine, down
 from runner.checkpoint.hub.download import resolve_model
 from runner.checkpoint.storage.files import choose_gguf, large_files, small_files
 from runner.model.loading import load_model
-from tests.checkpoints import gap, own_logprobs, save_adapter, save_gguf, save_quantised, save_source, served
+from tests.checkpoints import (
+    gap,
+    move_scheme_to_modelopt_file,
+    own_logprobs,
+    save_adapter,
+    save_gguf,
+    save_quantised,
+    save_source,
+    served,
+)
 from tests.runner.checkpoint.hub.mock_hub import running_hub
 
 MODEL = "acme/tiny"
@@ -130,6 +139,44 @@ GGUF_NAMES = [
 )
 def test_a_tag_chooses_one_gguf_file(tag, chosen):
     assert choose_gguf(GGUF_NAMES, tag, MODEL) == GGUF_NAMES[chosen]
+
+
+@pytest.mark.parametrize("draft", ["mtp-m", "MTP/mtp-m", "eagle3-m", "dflash-m"])
+def test_a_draft_is_not_taken_for_the_model(draft):
+    drafts = [f"{draft}-{kind}.gguf" for kind in ("Q4_K_M", "Q8_0", "BF16")]
+    assert choose_gguf([*drafts, "m-Q5_K_M.gguf"], None, MODEL) == "m-Q5_K_M.gguf"
+    assert choose_gguf([*drafts, *GGUF_NAMES], "BF16", MODEL) == "m-BF16.gguf"
+    with pytest.raises(ModelLoadError, match="no GGUF files for 'Q8_0'"):
+        choose_gguf([*drafts, "m-Q5_K_M.gguf"], "Q8_0", MODEL)
+
+
+def test_a_model_that_includes_its_draft_is_chosen_if_there_is_no_other():
+    assert choose_gguf(["m-mtp-Q4_K_M.gguf", "m-Q8_0.gguf"], None, MODEL) == "m-mtp-Q4_K_M.gguf"
+    assert choose_gguf(["m-MTP-Q4_K_M.gguf", "m-Q4_K_M.gguf"], None, MODEL) == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("name", ["tiny-Q4_K_M.gguf", "tiny-Q8_0.gguf"])
+def test_a_cached_gguf_file_is_found_without_its_draft(hub, wide, tmp_path, name):
+    path, _ = save_gguf(wide, tmp_path / name, "Q8_0")
+    hub.repositories["acme/gguf"] = {name: path.read_bytes(), "mtp-tiny-Q4_K_M.gguf": b"1"}
+    fetched = download_model("acme/gguf", progress=False)
+    hub.down = True
+    assert resolve_model("acme/gguf", LoadOptions()) == fetched
+
+
+def test_modelopts_own_file_is_fetched_and_completes_a_cache_that_lacks_it(hub, wide, tmp_path):
+    folder, plain = save_quantised(wide, tmp_path, "modelopt fp8")
+    move_scheme_to_modelopt_file(folder)
+    hub.repositories["acme/fp8"] = contents(folder)
+    (download_model("acme/fp8", progress=False) / "hf_quant_config.json").unlink()
+    assert gap(served("acme/fp8")[0], own_logprobs(plain)) < 0.05
+
+    hub.repositories["acme/awq"] = contents(folder)
+    hub.repositories["acme/awq"]["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A16_AWQ"}}'
+    hub.downloads.clear()
+    with pytest.raises(ModelLoadError, match="modelopt with W4A16_AWQ"):
+        download_model("acme/awq", progress=False)
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_a_gguf_file_is_fetched_by_its_tag_and_then_found_without_the_hub(hub, wide, tmp_path):
