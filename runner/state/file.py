@@ -49,6 +49,8 @@ def decode(data: bytes, fingerprint: dict[str, str]) -> tuple[Snapshot, dict[str
         snapshot = _snapshot(tensors.pop("tokens"), json.loads(metadata["state"]))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise StateError("the saved state is damaged: its description cannot be read") from error
+    if differences == ["precision"] and saved["precision"] == "float16":
+        return snapshot, {}  # Some models no longer run in float16. The tokens make the cache again.
     if differences:
         raise StateError(f"the saved state belongs to another model: different {' and '.join(differences)}")
     return snapshot, tensors

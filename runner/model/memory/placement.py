@@ -35,10 +35,13 @@ def fits_on_gpus(footprint: Footprint, budgets: Budgets, tokens: int) -> bool:
     )
 
 
-def plan_device_map(footprint: Footprint, budgets: Budgets, least_tokens: int) -> dict[str, Device]:
+def plan_device_map(
+    footprint: Footprint, budgets: Budgets, least_tokens: int, advice: str
+) -> dict[str, Device]:
     """Spread the layers over the GPUs so that the cache holds the most tokens.
 
     Layers go to the CPU only if the cache would otherwise hold fewer than `least_tokens`.
+    `advice` ends the error for a model that does not fit at all.
     """
     rooms = _rooms(footprint, budgets)
     needed = footprint.weight_bytes + least_tokens * footprint.token_bytes * len(footprint.layers)
@@ -54,7 +57,7 @@ def plan_device_map(footprint: Footprint, budgets: Budgets, least_tokens: int) -
     raise ModelLoadError(
         f"the model needs {size_text(needed)} ({size_text(footprint.weight_bytes)} of weights, and a cache "
         f"of {least_tokens:,} tokens) but the budget is {describe_budgets(budgets)}; "
-        "set QUANTIZATION to int8 or int4, raise MAX_MEMORY, or choose a smaller model"
+        f"raise MAX_MEMORY, or {advice}"
     )
 
 

@@ -57,8 +57,9 @@ def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | 
     if offloaded and used:
         logger.warning(
             "%d of the model's parts stay off the GPUs and are copied over at every step, which is many "
-            "times slower; set QUANTIZATION to int8 or int4, give it more GPU memory, or use a smaller model",
+            "times slower; give it more GPU memory, or %s",
             len(offloaded),
+            load_plan.precision.how_to_shrink,
         )
     return load_plan
 
@@ -68,7 +69,7 @@ def _plan(
 ) -> LoadPlan:
     skeleton, config, stored = checkpoint.skeleton, checkpoint.skeleton.config, checkpoint.scheme.name
     gpus = gpus_of(budgets)
-    arithmetic = arithmetic_dtype(options.dtype, checkpoint.stated_dtype, gpus)
+    arithmetic = arithmetic_dtype(options.dtype, checkpoint.stated_dtype, gpus, config.model_type)
     native_cpu = not gpus and arithmetic == torch.float32 and native_attention("cpu", options) is not None
     target = PackingTarget(
         arithmetic,
@@ -77,7 +78,9 @@ def _plan(
         native=options.native_kernels != "off" if gpus else native_cpu,
         on_disk=tuple(name for name, device in (options.device_map or {}).items() if device == "disk"),
     )
-    precision = Precision(arithmetic, target.quantization if stored == "none" else stored)
+    precision = Precision(arithmetic, target.quantization)
+    if stored != "none":
+        precision = Precision(arithmetic, stored, is_stored_quantised=True)
     packing = plan_packing(checkpoint, target)
     footprint = measure_footprint(skeleton, packing.sizes, arithmetic)
     context = _context_length(config.get_text_config(), options.max_model_len)
@@ -95,7 +98,7 @@ def _plan(
             return _plan(checkpoint, options, fewest, reserved)
         if not options.max_memory and not fits_on_gpus(footprint, budgets, least):
             budgets = memory_budgets(options, TIGHT_SHARE, reserved)
-    device_map = options.device_map or plan_device_map(footprint, budgets, least)
+    device_map = options.device_map or plan_device_map(footprint, budgets, least, precision.how_to_shrink)
     return LoadPlan(skeleton, precision, packing, footprint, budgets, device_map, context, native_cpu)
 
 

@@ -102,7 +102,7 @@ def count_blocks(
     if fitting < 1:
         raise ModelLoadError(
             "the weights leave no room for the cache; raise MAX_MEMORY or GPU_MEMORY_UTILIZATION, "
-            "or set QUANTIZATION to int8 or int4"
+            "or choose a smaller model or format"
         )
     if options.kv_cache_bytes is None:
         return min(fitting, -(-most_tokens // size))

@@ -133,6 +133,12 @@ def test_a_quantised_model_is_not_quantised_again(gptq, caplog):
     assert "Ignoring QUANTIZATION=int8" in caplog.text
 
 
+def test_a_quantised_model_that_does_not_fit_is_told_what_would(gptq):
+    with pytest.raises(ModelLoadError, match="choose a copy with fewer bits") as caught:
+        LLMPipeline(gptq, max_memory={"cpu": 100_000})
+    assert "QUANTIZATION" not in str(caught.value)
+
+
 def test_a_quantised_layer_on_disk_is_dequantised(sources, tmp_path):
     quantised, plain = save_quantised(sources["mixtral"], tmp_path, "awq")
     parts = ["lm_head", *(f"model.{it}" for it in ("embed_tokens", "rotary_emb", "norm", "layers.0"))]

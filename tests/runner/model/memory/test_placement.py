@@ -129,6 +129,15 @@ def test_a_model_that_cannot_fit_names_its_size_the_budget_and_the_cure(plan):
 
 
 @pytest.mark.parametrize(
+    ("quantization", "advice"),
+    [("int8", "or set QUANTIZATION to int4,"), ("nf4", "MEMORY, or choose a smaller")],
+)
+def test_a_model_that_is_quantised_at_load_is_not_told_to_do_that(plan, quantization, advice):
+    with pytest.raises(ModelLoadError, match=advice):
+        plan(8, max_memory={0: 2 * GIB, "cpu": GIB}, quantization=quantization)
+
+
+@pytest.mark.parametrize(
     ("sizes", "capability", "asked", "expected"),
     [
         ((80,), (9, 0), "auto", torch.bfloat16),
