@@ -2,8 +2,9 @@
 
 import json
 import logging
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -30,22 +31,47 @@ _MOST_LAYERS = 1024
 _TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which its file takes for granted
 
 
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
+# While they build a model, transformers and accelerate change torch for the whole process: its default type,
+# and how a parameter is made. Two builds at once would mix those up, and could leave them changed.
+BUILD_LOCK = threading.RLock()
+
+
+class _Quiet:
+    """The libraries' settings belong to the process, so the last user to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._silence()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    def _silence(self) -> None:
+        for name in _CHATTY_LIBRARIES:
+            logger = logging.getLogger(name)
+            self._undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if transformers_logging.is_progress_bar_enabled():
+            self._undo.callback(transformers_logging.enable_progress_bar)
+        transformers_logging.disable_progress_bar()
+
+
+_QUIET = _Quiet()
+
+
+def quiet_libraries() -> AbstractContextManager[None]:
     """Hold back progress bars and advice meant for a notebook. What matters is raised or logged by us."""
-    loggers = [logging.getLogger(name) for name in _CHATTY_LIBRARIES]
-    levels = [logger.level for logger in loggers]
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
+    return _QUIET
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
@@ -87,7 +113,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = Fa
     is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     with reading("architecture", config.name_or_path):
-        with init_empty_weights(include_buffers=False):
+        with BUILD_LOCK, init_empty_weights(include_buffers=False):
             skeleton = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         skeleton.tie_weights()
         skeleton.config.name_or_path = config.name_or_path  # which a part of the configuration may lack

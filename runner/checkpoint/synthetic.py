@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from runner.checkpoint.pretrained import BUILD_LOCK
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
@@ -41,7 +43,7 @@ def save_random_model(folder: str | Path, shape: ModelShape, device: str = "cpu"
         eos_token_id=None,
         **(mixture if shape.experts else {}),
     )
-    with torch.random.fork_rng(devices=[]), torch.device(device):
+    with BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device(device):
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"▁w{token}": token for token in range(shape.vocab)}, "▁w0"))

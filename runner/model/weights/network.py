@@ -3,14 +3,13 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
-from transformers import modeling_utils
 
 from runner.checkpoint.completeness import mismatch
 from runner.checkpoint.contents import Checkpoint
@@ -22,10 +21,10 @@ from runner.kernels.weights import Weights
 from runner.model.layers.experts import packed_experts
 from runner.model.layers.packed import PackedEmbedding, PackedLinear
 from runner.model.layers.packer import Packer
-from runner.model.layers.rebind import shadow
 from runner.model.weights.lora import apply_adapter
 from runner.model.weights.packing import Packing
 from runner.model.weights.streaming import WeightStream
+from runner.model.weights.transformers_loader import from_pretrained
 
 DeviceMap = Mapping[str, int | str]
 
@@ -40,21 +39,18 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
         "device_map": dict(device_map),
         "use_kernels": False,  # which would be fetched from the hub
         "ignore_mismatched_sizes": True,  # reported below, with the missing ones
-        "output_loading_info": True,
     }
     if getattr(skeleton.config.get_text_config(), "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the default one leaves the cap out
 
     places = _Places(packing, device_map)
-    with reading("weights", skeleton.config.name_or_path), ExitStack() as cleanup, _in_separate_blocks():
+    with reading("weights", skeleton.config.name_or_path), ExitStack() as cleanup:
         if "disk" in device_map.values():
             settings["offload_folder"] = tempfile.mkdtemp(prefix="llm-runner-offload-")
             cleanup.callback(shutil.rmtree, settings["offload_folder"], ignore_errors=True)
         stream = WeightStream(skeleton, packing, places.homes, places.pack)
         if checkpoint.scheme.is_foreign:
-            model, report = type(skeleton).from_pretrained(
-                skeleton.config.name_or_path, config=skeleton.config, **settings
-            )
+            model, report = from_pretrained(skeleton, skeleton.config.name_or_path, **settings)
         else:
             model, report = stream.load(**settings)
         if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
@@ -70,17 +66,6 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
         raise ModelLoadError(f"{changed[0]} changed while it was being read; load the model again")
     release_freed()
     return model.eval().requires_grad_(False)
-
-
-@contextmanager
-def _in_separate_blocks() -> Iterator[None]:
-    """transformers would reserve one block for all of a GPU's weights, of which no part can be given back.
-
-    Merging projections would then leave gigabytes of holes in it.
-    """
-    with ExitStack() as undo:
-        shadow(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, undo)
-        yield
 
 
 def resident_bytes(model: Any) -> int:

@@ -23,6 +23,7 @@ from runner.kernels.matrix import Matrix
 from runner.kernels.weights import Weights
 from runner.model.resources import size_text
 from runner.model.weights.packing import MatrixShape, Packing
+from runner.model.weights.transformers_loader import from_pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +61,8 @@ class WeightStream:
         self._total = sum(source.nbytes for _, source in sources.values())
         state = {key: _Unread(partial(self._read, *it)) for key, it in sources.items()}
         try:
-            return type(self._skeleton).from_pretrained(
-                None,
-                config=self._skeleton.config,
-                state_dict=state,
-                quantization_config=_Settings(self),
-                **settings,
+            return from_pretrained(
+                self._skeleton, None, state_dict=state, quantization_config=_Settings(self), **settings
             )
         except Exception as error:
             raise self._failure or error from None
@@ -181,10 +178,6 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self._stream.takes(param_name)
-
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        """For the block that transformers reserves on each GPU beforehand."""
-        return 0 if self._stream.takes(param_name) else param.element_size()
 
     def get_quantize_ops(self) -> WeightStream:
         return self._stream
