@@ -47,7 +47,7 @@ class EngineClient:
             private=executor.private,
             proposers=_proposers(model, options, choices),
         )
-        outbox = Outbox()
+        outbox = Outbox(on_device=on_device)
         self._requests = Requests(self._scheduler, outbox, choices, on_device=on_device)
         self._batcher = Batcher(executor, self._scheduler, self._requests, outbox, cost)
         self.loop = EngineLoop(self._batcher, options.step_timeout_seconds)

@@ -1,8 +1,8 @@
 """Decides when each request's thread is woken to send its tokens on.
 
 Waking a thread and writing to a socket cost more than all else that a token does, and hold the GIL that
-the engine needs. So a crowd's tokens gather, and threads are woken only between steps: one that wakes
-during a forward pass stalls the CPU's kernels.
+the engine needs. So a few streams get each token as it comes, and a crowd's tokens gather. Threads are
+woken only between steps: one that wakes during a forward pass stalls the CPU's kernels.
 """
 
 import math
@@ -12,7 +12,10 @@ import time
 from runner.batching.messages import Flush, FromEngine
 from runner.batching.running import RunningRequest
 
-_WRITES_PER_SECOND = 640
+# A host that drives a GPU has time to spare. On a CPU, each write takes its time from the forward pass.
+_FEW_STREAMS_ON_GPU, _FEW_STREAMS_ON_CPU = 8, 2
+_FEW_WRITES_PER_SECOND = 1000  # for all of them together; only steps of a few milliseconds reach it
+_CROWD_WRITES_PER_SECOND = 640
 _LEAST_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.05, 0.25
 _FLUSH = Flush()
 _jitter = random.Random()  # not the caller's generator
@@ -21,7 +24,8 @@ _jitter = random.Random()  # not the caller's generator
 class Outbox:
     """Flushes a request's first token and its last at once, and the others when they are due."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_device: bool) -> None:
+        self._few_streams = _FEW_STREAMS_ON_GPU if on_device else _FEW_STREAMS_ON_CPU
         self._unflushed: dict[RunningRequest, None] = {}  # in the order in which they came
         self._last_step_at = time.monotonic()
 
@@ -56,6 +60,9 @@ class Outbox:
                 request.channel.wake()  # It needs each token at once, for the next one's mask.
 
     def _gather_seconds(self, streams: int) -> float:
-        seconds = min(max(streams / _WRITES_PER_SECOND, _LEAST_GATHER_SECONDS), _MOST_GATHER_SECONDS)
+        if streams <= self._few_streams:
+            return streams / _FEW_WRITES_PER_SECOND
+        seconds = streams / _CROWD_WRITES_PER_SECOND
+        seconds = min(max(seconds, _LEAST_GATHER_SECONDS), _MOST_GATHER_SECONDS)
         # Requests that began in one step would otherwise all wake at once, and stall the engine.
         return seconds * _jitter.uniform(0.75, 1.25)

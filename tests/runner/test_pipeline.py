@@ -6,7 +6,6 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
 
 import pytest
 
@@ -263,11 +262,12 @@ def test_a_request_that_only_waits_has_no_thread_and_one_that_can_get_none_fails
     assert settled_stats(tiny_llm).blocks_used == 0
 
 
-def test_chunks_that_came_together_can_be_read_together(tiny_llm):
+def test_chunks_that_have_come_can_be_read_together(tiny_llm):
     stream = tiny_llm.stream("a", greedy(400))
-    batches = [[first, *stream.read_arrived()] for first in stream]
-    assert Reply.from_chunks(chain(*batches)).token_ids == tiny_llm.generate("a", greedy(400)).token_ids
-    assert len(batches) < 400
+    wait_until(lambda: stream._delivery.channel.closed, "all have been sent")
+    chunks = [next(stream), *stream.read_arrived()]
+    assert Reply.from_chunks(chunks).token_ids == tiny_llm.generate("a", greedy(400)).token_ids
+    assert list(stream) == []
 
 
 def test_an_idle_worker_with_a_promise_takes_a_whole_batch_of_long_prompts(tiny_model):

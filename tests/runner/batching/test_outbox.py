@@ -17,10 +17,10 @@ TOKEN = Token(0, Draw(5), None)
 
 
 class Crowd:
-    def __init__(self, monkeypatch, streams, **spec):
+    def __init__(self, monkeypatch, streams, on_device=True, **spec):
         self.now = 100.0
         monkeypatch.setattr(outbox, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.outbox = outbox.Outbox()
+        self.outbox = outbox.Outbox(on_device=on_device)
         self.requests = [
             RunningRequest(EngineRequest(prompt=[1], **spec), Channel(), Sequence([])) for _ in range(streams)
         ]
@@ -43,6 +43,20 @@ class Crowd:
             for request in self.step(step_seconds):
                 times[request].append(self.now)
         return [later - earlier for each in times.values() for earlier, later in pairwise(each)]
+
+
+@pytest.mark.parametrize(
+    ("streams", "on_device", "step"), [(1, True, 0.001), (8, True, 0.005), (2, False, 0.005)]
+)
+def test_a_few_streams_get_each_token_as_it_comes(monkeypatch, streams, on_device, step):
+    assert Crowd(monkeypatch, streams, on_device).gaps(step, 21) == pytest.approx([step] * 20 * streams)
+
+
+@pytest.mark.parametrize(
+    ("streams", "on_device", "step"), [(8, True, 0.001), (9, True, 0.005), (3, False, 0.005)]
+)
+def test_more_streams_or_faster_steps_gather(monkeypatch, streams, on_device, step):
+    assert min(Crowd(monkeypatch, streams, on_device).gaps(step, 50)) > 5 * step
 
 
 @pytest.mark.parametrize(("streams", "usual"), [(32, 0.05), (64, 0.1), (300, 0.25)])
