@@ -119,8 +119,10 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, bounds in _WHOLE_NUMBERS.items():
-            if getattr(self, name) is not None or name not in _OPTIONAL:
-                _check_number(name, getattr(self, name), *bounds, whole=True)
+            value = getattr(self, name)
+            if value is None and name in _OPTIONAL:
+                continue
+            _check_number(name, value, *bounds, whole=True)
         for name, bounds in _NUMBERS.items():
             _check_number(name, getattr(self, name), *bounds, whole=False)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -61,10 +61,11 @@ class LLMPipeline:
         if isinstance(prompts, str):
             raise InvalidRequestError("prompts must be a list of prompts, not one string", "prompts")
         prompts = list(prompts)
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidRequestError(f"{len(prompts)} prompts came with {len(each)} params", "params")
-        requests = list(map(self.prepare, prompts, each))
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise InvalidRequestError(f"{len(prompts)} prompts came with {len(params)} params", "params")
+        requests = list(map(self.prepare, prompts, params))
         with ExitStack() as stack:
             streams = [stack.enter_context(stream) for stream in self.submit_all(requests)]
             return [Reply.from_chunks(stream) for stream in streams]

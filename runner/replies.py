@@ -1,7 +1,7 @@
 """What a caller gets back: chunks while a request runs, and the reply that they add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -81,10 +81,12 @@ class Reply:
     def from_chunks(cls, chunks: Iterable[Chunk]) -> "Reply":
         """Join all the chunks of one stream."""
         by_index: dict[int, list[Chunk]] = {0: []}
-        usage, prompt_logprobs = Usage(), tuple[TokenLogprob, ...]()
+        usage = Usage()
+        prompt_logprobs: tuple[TokenLogprob, ...] = ()
         for chunk in chunks:
             by_index.setdefault(chunk.index, []).append(chunk)
-            usage, prompt_logprobs = chunk.usage, prompt_logprobs or chunk.prompt_logprobs
+            usage = chunk.usage
+            prompt_logprobs = prompt_logprobs or chunk.prompt_logprobs
         choices = tuple(_join(index, by_index[index]) for index in sorted(by_index))
         return cls(choices=choices, usage=usage, prompt_logprobs=prompt_logprobs)
 
@@ -109,21 +111,24 @@ class Reply:
         return self.choices[0].finish_reason
 
 
-def _join(index: int, chunks: list[Chunk]) -> Choice:
-    pieces: dict[int, list[ToolCall]] = {}
+def _join_calls(chunks: list[Chunk]) -> tuple[ToolCall, ...]:
+    by_index: dict[int, list[ToolCall]] = {}
     for chunk in chunks:
         for piece in chunk.tool_calls:
-            pieces.setdefault(piece.index, []).append(piece)
-    calls = (
-        ToolCall(index=number, id=first.id, name=first.name, arguments="".join(p.arguments for p in parts))
-        for number, parts in pieces.items()
-        for first in parts[:1]
-    )
+            by_index.setdefault(piece.index, []).append(piece)
+    calls = []
+    for pieces in by_index.values():
+        arguments = "".join(piece.arguments for piece in pieces)
+        calls.append(replace(pieces[0], arguments=arguments))
+    return tuple(calls)
+
+
+def _join(index: int, chunks: list[Chunk]) -> Choice:
     return Choice(
         index=index,
         text="".join(chunk.text for chunk in chunks),
         reasoning="".join(chunk.reasoning for chunk in chunks),
-        tool_calls=tuple(calls),
+        tool_calls=_join_calls(chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
         finish_reason=chunks[-1].finish_reason if chunks else None,

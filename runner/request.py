@@ -24,7 +24,8 @@ class Recipe:
 
     def seeded(self) -> "Recipe":
         """With the caller's seed, or else a fresh one."""
-        return replace(self, seed=secrets.randbits(63) if self.params.seed is None else self.params.seed)
+        seed = secrets.randbits(63) if self.params.seed is None else self.params.seed
+        return replace(self, seed=seed)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Proposes draft tokens by running a small model, which follows each stream in a cache of its own."""
+"""Speculative decoding with a small draft model, which follows each stream in a KV cache of its own."""
 
 import math
 import time
@@ -20,9 +20,9 @@ from runner.model.interface import ServedModel
 from runner.sampling.sampler import Draws, Pick, wait_for
 from runner.sampling.state import Draw, SamplingState
 
-_STREAM_MEMORY, _MODEL_MEMORY = 32, 1024  # steps
-_LONGEST_REST = 256  # steps
-_IN_STEP = 2  # the tokens that a follower lacks when all its drafts were kept
+_STREAM_MEMORY, _MODEL_MEMORY = 32, 1024  # steps over which an acceptance rate is averaged
+_LONGEST_REST = 256  # steps without drafting, before it is tried again whatever the cost model says
+_USUAL_LAG = 2  # the tokens that a follower lacks when all its drafts were accepted
 
 
 @dataclass(eq=False)
@@ -43,53 +43,48 @@ class DraftModel:
 
     def __init__(self, model: ServedModel, choices: Mapping[int, RunningChoice]) -> None:
         self.is_running = False
-        self._executor, self._choices = model.executor, choices
+        self._executor = model.executor
+        self._choices = choices
         self._tables = BlockTables(model.layout)
         self._pacer = Pacer(StepCost(), model.executor.meter, model.info.max_num_batched_tokens)
         self._most_streams = model.info.max_num_seqs
-        self._longest = model.rope_switch or model.info.max_model_len
+        self._max_length = model.rope_switch or model.info.max_model_len
         self._vocab_size = model.info.vocab_size
         self._followers: dict[int, _Follower] = {}
         self._acceptance = Acceptance(_MODEL_MEMORY)
-        self._idle_steps = self._rest = 0
+        self._idle_steps = 0
+        self._rest_steps = 0
 
     def may_propose(self, budget: Budget) -> bool:
         return True  # `propose` weighs the cost, and must be asked in order to stop running
 
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
-        streams = [each for each in offers if self._can_follow(each)]
-        length = self._length(streams, budget) if 0 < len(streams) <= self._most_streams else DraftLength()
+        streams = [stream for stream in offers if self._can_follow(stream)]
+        length = self._choose_length(streams, budget)
         self.is_running = length.tokens > 0
-        if not self.is_running or any(each.known < len(each.tokens) for each in streams):
+        awaits_tokens = any(stream.known < len(stream.tokens) for stream in streams)
+        if not self.is_running or awaits_tokens:
             return {}
         self._idle_steps = 0
-        states = {each: self._choices[each.key].state for each in streams}
-        drafts: Drafts = {}
         widths = self._catch_up(streams, budget, length.saving)
         self.is_running = bool(widths)
-        while widths:
-            draws, widths = self._run(widths, states), {}
-            for stream, draw in draws.items():
-                drafts[stream] = (*drafts.get(stream, ()), draw.token)
-                most = min(length.tokens, offers[stream], self._longest - len(stream.tokens))
-                if len(drafts[stream]) < most and draw.token not in states[stream].rules.end_tokens:
-                    states[stream] = states[stream].supposing(draw.token, draw.mu)
-                    own = self._followers[stream.key].sequence
-                    own.tokens.append(draw.token)
-                    if self._tables.reserve(own, len(own.tokens)):
-                        widths[stream] = 1
-        return drafts
+        limits = {
+            stream: min(length.tokens, offers[stream], self._max_length - len(stream.tokens))
+            for stream in widths
+        }
+        return self._draft(widths, limits)
 
     def record(self, key: int, drafted: int, accepted: int) -> None:
         self._acceptance.record(drafted, accepted)
         self._followers[key].acceptance.record(drafted, accepted)
 
     def forget(self, key: int) -> None:
-        if follower := self._followers.pop(key, None):
+        follower = self._followers.pop(key, None)
+        if follower is not None:
             self._tables.rewind(follower.sequence, 0)
 
     def _can_follow(self, stream: Sequence) -> bool:
-        if len(stream.tokens) >= self._longest:
+        if len(stream.tokens) >= self._max_length:
             return False
         if stream.key not in self._followers:
             # Drawn tokens need no check: a draft model must cover all of the tokenizer's ids.
@@ -97,45 +92,62 @@ class DraftModel:
             self._followers[stream.key] = _Follower(Sequence([], stream.salt), can_follow)
         return self._followers[stream.key].can_follow
 
-    def _length(self, streams: list[Sequence], budget: Budget) -> DraftLength:
+    def _choose_length(self, streams: list[Sequence], budget: Budget) -> DraftLength:
+        if not 0 < len(streams) <= self._most_streams:
+            return DraftLength()
+        length = best_length(budget, self._pacer, self._acceptance_rates(streams))
+        self._idle_steps += 1
+        is_resting = self._idle_steps <= self._rest_steps
+        if length.tokens or is_resting or budget.drafts < len(streams):
+            return length
+        # Only running shows a misjudged cost, which at first is likely. So it tries, ever less often.
+        self._rest_steps = min(2 * self._rest_steps + 1, _LONGEST_REST)
+        return DraftLength(tokens=2, saving=math.inf)
+
+    def _acceptance_rates(self, streams: list[Sequence]) -> list[float]:
+        """Called once in a step. A stream with a short record is judged by the model's."""
         self._acceptance.fade()
-        usual, rates = self._acceptance.rate(FIRST_RATE), []
+        usual = self._acceptance.rate(FIRST_RATE)
+        rates = []
         for stream in streams:
             acceptance = self._followers[stream.key].acceptance
             acceptance.fade()
             rates.append(acceptance.rate(usual))
-        length = best_length(budget, self._pacer, rates)
-        self._idle_steps += 1
-        if length.tokens or self._idle_steps <= self._rest or budget.drafts < len(streams):
-            return length
-        # Only running shows a misjudged cost, which at first is likely. So it tries, ever less often.
-        self._rest = min(2 * self._rest + 1, _LONGEST_REST)
-        return DraftLength(2, math.inf)
+        return rates
 
     def _catch_up(self, streams: list[Sequence], step: Budget, saving: float) -> dict[Sequence, int]:
-        """How many tokens each follower reads now. Prompts share about one plain step's time."""
-        plain = step.pacer.decode_seconds(step.streams, step.context)
-        seconds = min(plain, step.pacer.step_limit - plain) if step.pacer.step_limit else plain
-        budget = Budget(self._pacer, self._pacer.max_tokens - _IN_STEP * len(streams), seconds, least=8)
+        """How many tokens each follower reads in the first pass."""
+        budget = self._prefill_budget(len(streams), step)
         widths = {}
         for stream in streams:
             own = self._follow(stream)
             width = own.pending
-            if width > _IN_STEP:
-                to_gain = saving * (stream.max_length - len(stream.tokens))
-                pays = self._pacer.chunk_seconds(own.computed, width) < to_gain
-                width = budget.take(own.computed, width) if pays and budget.tokens else 0
-            if width and self._tables.reserve(own, len(own.tokens)):
+            if width > _USUAL_LAG:
+                cost = self._pacer.chunk_seconds(own.computed, width)
+                gain = saving * (stream.max_length - len(stream.tokens))
+                width = budget.take(own.computed, width) if cost < gain and budget.tokens else 0
+            if not width:
+                continue
+            if self._tables.reserve(own, len(own.tokens)):
                 widths[stream] = width
-            elif width:
+            else:
                 self._tables.rewind(own, 0)  # The cache is full, and others can use its blocks.
         return widths
 
+    def _prefill_budget(self, streams: int, step: Budget) -> Budget:
+        """Followers that are far behind share about the time of one step without drafts."""
+        seconds = step.pacer.decode_seconds(step.streams, step.context)
+        if step.pacer.step_limit:
+            seconds = min(seconds, step.pacer.step_limit - seconds)
+        return Budget(self._pacer, self._pacer.max_tokens - _USUAL_LAG * streams, seconds, least=8)
+
     def _follow(self, stream: Sequence) -> Sequence:
-        """Give its follower the stream's tokens, in place of the drafts that were not kept."""
+        """Give its follower the stream's tokens, in place of the drafts that were rejected."""
         follower = self._followers[stream.key]
-        own, same = follower.sequence, follower.agreed
-        while same < min(len(own.tokens), len(stream.tokens) - 1) and own.tokens[same] == stream.tokens[same]:
+        own = follower.sequence
+        same = follower.agreed
+        comparable = min(len(own.tokens), len(stream.tokens) - 1)  # The last is needed for its logits.
+        while same < comparable and own.tokens[same] == stream.tokens[same]:
             same += 1
         self._tables.truncate(own, same)
         own.tokens += stream.tokens[same:]
@@ -148,6 +160,24 @@ class DraftModel:
             self._tables.adopt_prefix(own)
         return own
 
+    def _draft(self, widths: dict[Sequence, int], limits: Mapping[Sequence, int]) -> Drafts:
+        """One pass for each draft token, with the streams that still want one."""
+        states = {stream: self._choices[stream.key].state for stream in widths}
+        drafts: Drafts = {}
+        while widths:
+            draws = self._run(widths, states)
+            widths = {}
+            for stream, draw in draws.items():
+                drafts[stream] = (*drafts.get(stream, ()), draw.token)
+                if len(drafts[stream]) >= limits[stream] or draw.token in states[stream].rules.end_tokens:
+                    continue
+                states[stream] = states[stream].supposing(draw.token, draw.mu)
+                own = self._followers[stream.key].sequence
+                own.tokens.append(draw.token)
+                if self._tables.reserve(own, len(own.tokens)):
+                    widths[stream] = 1
+        return drafts
+
     def _run(
         self, widths: Mapping[Sequence, int], states: Mapping[Sequence, SamplingState]
     ) -> dict[Sequence, Draw]:
@@ -157,31 +187,43 @@ class DraftModel:
             return {}
         streams = {stream.key: stream for stream in widths}
         spans = [self._span(stream.key, width) for stream, width in widths.items()]
-        began, draws = time.perf_counter(), dict[Sequence, Draw]()
+        began = time.perf_counter()
         parts = forward_in_parts(self._executor, spans, None)
-        for done, logits in parts:
+        draws: dict[Sequence, Draw] = {}
+        for part_spans, logits in parts:
             if not isinstance(logits, Tensor):
                 continue
-            picks, end = dict[Sequence, Pick](), 0
-            for span in done:
+            picks, end = {}, 0
+            for span in part_spans:
                 end += span.outputs
                 self._tables.advance(self._followers[span.key].sequence, span.stop, None)
                 if span.stop == span.length:
-                    picks[streams[span.key]] = Pick(states[streams[span.key]], end - 1)
-            outcomes = wait_for(Draws(logits, list(picks.values())), logits)
-            draws |= {each: it for each, (it,) in zip(picks, outcomes, strict=True) if isinstance(it, Draw)}
-        if parts[0].spans is spans:
+                    stream = streams[span.key]
+                    picks[stream] = Pick(states[stream], row=end - 1)
+            draws |= _draw(logits, picks)
+        if parts[0].is_whole(spans):
             self._pacer.cost.observe(self._executor.meter.step(spans), time.perf_counter() - began)
         return draws
 
     def _span(self, key: int, width: int) -> Span:
         own = self._followers[key].sequence
         start, stop = own.computed, own.computed + width
-        # A graph can replay only a step that asks for every token's logits.
-        outputs = 0 if stop < len(own.tokens) else width if width <= _IN_STEP else 1
+        if stop < len(own.tokens):
+            outputs = 0
+        elif width <= _USUAL_LAG:
+            outputs = width  # A graph can replay only a step that asks for every token's logits.
+        else:
+            outputs = 1
         return Span(key, start, tuple(own.tokens[start:stop]), own.tables, outputs, len(own.tokens))
 
     def _start_afresh(self) -> None:
         self._tables = BlockTables(self._tables.layout)
         for follower in self._followers.values():
-            follower.sequence, follower.agreed = Sequence([], follower.sequence.salt), 0
+            follower.sequence = Sequence([], follower.sequence.salt)
+            follower.agreed = 0
+
+
+def _draw(logits: Tensor, picks: Mapping[Sequence, Pick]) -> dict[Sequence, Draw]:
+    """Leaves out any row that cannot be drawn from."""
+    outcomes = wait_for(Draws(logits, list(picks.values())), logits)
+    return {stream: draw for stream, (draw,) in zip(picks, outcomes, strict=True) if isinstance(draw, Draw)}

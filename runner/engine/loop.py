@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from runner.errors import EngineError
 
@@ -47,7 +47,7 @@ class EngineLoop:
         self._task: object = None  # a new object for each step or command, while it runs
         self._stuck = False
         self._ended = threading.Event()
-        self._calls: set[Callable[[BaseException], None]] = set()
+        self._calls: set[Future[Any]] = set()  # that other threads are waiting for
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="llm-engine", daemon=True)
         self._thread.start()
@@ -77,13 +77,13 @@ class EngineLoop:
         self.check()  # after a fork the lock may be held for good
         with self._lock:
             self.check()
-            self._calls.add(future.set_exception)
+            self._calls.add(future)
         self.post(lambda: fulfil(future, command))
         try:
             return future.result()
         finally:
             with self._lock:
-                self._calls.discard(future.set_exception)
+                self._calls.discard(future)
 
     def close(self) -> bool:
         """Stop the thread. False if it is still inside a step, and so may still be using the model."""
@@ -96,24 +96,34 @@ class EngineLoop:
 
     def _run(self) -> None:
         try:
-            is_busy = False
             while self.failure is None:
-                self._obey(self._stepper.patience() if is_busy else None)
-                while (patience := self._stepper.patience()) and self.failure is None:
-                    self._obey(patience)
-                is_busy = bool(self._timed(self._stepper.step))
+                self._run_commands(timeout=None)  # The engine sleeps here when it is idle.
+                while self._step():
+                    self._run_commands(timeout=0)
         except BaseException as error:
             logger.exception("The engine has stopped")
             self.fail(f"the engine has stopped after a fatal error ({type(error).__name__})")
 
-    def _obey(self, timeout: float | None) -> None:
-        """Only the commands already here: a steady stream of new ones must not hold up the step."""
-        with suppress(Empty):
-            first = self._commands.get(timeout=timeout)
-            for command in [first, *(self._commands.get() for _ in range(self._commands.qsize()))]:
-                self._timed(command)
+    def _step(self) -> bool:
+        while self.failure is None:
+            patience = self._stepper.patience()
+            if not patience:
+                break
+            self._run_commands(timeout=patience)
+        return bool(self._watched(self._stepper.step))
 
-    def _timed(self, work: Callable[[], T]) -> T | None:
+    def _run_commands(self, timeout: float | None) -> None:
+        """Wait for one, and run those that are then here: a stream of new ones must not hold up the step."""
+        try:
+            commands = [self._commands.get(timeout=timeout)]
+        except Empty:
+            return
+        commands += [self._commands.get() for _ in range(self._commands.qsize())]
+        for command in commands:
+            self._watched(command)
+
+    def _watched(self, work: Callable[[], T]) -> T | None:
+        """Do `work` under the watchdog's eye, unless the engine has failed."""
         if self.failure is not None:
             return None
         self._task = object()
@@ -123,10 +133,15 @@ class EngineLoop:
 
     def _watch(self) -> None:
         """Adds up its own ticks, so that time in which the whole process was paused does not count."""
-        watched, seconds = None, 0.0
-        while not self._ended.wait(tick := min(1.0, self._step_timeout / 4)):
+        last_task, seconds = None, 0.0
+        while True:
+            tick = min(1.0, self._step_timeout / 4)
+            if self._ended.wait(tick):
+                return
             task = self._task
-            watched, seconds = task, seconds + tick if task is watched and task is not None else 0.0
+            is_same_task = task is not None and task is last_task
+            seconds = seconds + tick if is_same_task else 0.0
+            last_task = task
             if seconds >= self._step_timeout:
                 self._stuck = True
                 message = f"the engine has stopped: a step took over {self._step_timeout:g} seconds"
@@ -140,8 +155,8 @@ class EngineLoop:
                 return
             self._failure = message
             calls = list(self._calls)
-        for refuse in calls:
-            settle(refuse, EngineError(message))
+        for future in calls:
+            settle(future.set_exception, EngineError(message))
         self._stepper.abort(EngineError(message))
         self._ended.set()
         self.wake()

@@ -1,4 +1,4 @@
-"""What proposes draft tokens, and prompt lookup, which does so without a model."""
+"""Speculative decoding: what proposes draft tokens, and prompt lookup (n-grams), which needs no model."""
 
 from array import array
 from collections import defaultdict
@@ -10,10 +10,10 @@ from runner.engine.sequence import Sequence
 
 Drafts = dict[Sequence, tuple[int, ...]]
 
-_GRAM = 3
-_CANDIDATES = 4
+_NGRAM = 3
+_CANDIDATES = 4  # earlier places that are compared
 _LONGEST_MATCH = 16
-_WIDTH = array("i").itemsize
+_TOKEN_BYTES = array("i").itemsize
 _TOKENS_A_STEP = 8192  # a long prompt is taken in over several steps, so that none stalls
 
 
@@ -48,8 +48,12 @@ class PromptLookups:
     def propose(self, offers: Mapping[Sequence, int], budget: Budget) -> Drafts:
         drafts, rows = {}, budget.drafts
         for sequence, most in offers.items():
-            if rows and (tokens := self._lookups[sequence.key].propose(sequence.tokens, min(most, rows))):
-                drafts[sequence], rows = tokens, rows - len(tokens)
+            if not rows:
+                break
+            tokens = self._lookups[sequence.key].propose(sequence.tokens, min(most, rows))
+            if tokens:
+                drafts[sequence] = tokens
+                rows -= len(tokens)
         return drafts
 
     def record(self, key: int, drafted: int, accepted: int) -> None:
@@ -67,41 +71,45 @@ class PromptLookup:
 
     def __init__(self) -> None:
         self._text = bytearray()  # the tokens as bytes, which Python searches quickly with no index
-        self._wanted_match = _GRAM
+        self._wanted_match = _NGRAM
 
     def propose(self, tokens: list[int], most: int) -> tuple[int, ...]:
         """Up to `most` tokens to follow `tokens`, of which the last may be a placeholder."""
-        unknown = int(tokens[-1] < 0)
-        end, held = len(tokens) - unknown, len(self._text) // _WIDTH
-        self._text += array("i", tokens[held : min(end, held + _TOKENS_A_STEP)])
-        if end <= _GRAM:
+        placeholders = 1 if tokens[-1] < 0 else 0
+        end = len(tokens) - placeholders
+        indexed = len(self._text) // _TOKEN_BYTES
+        self._text += array("i", tokens[indexed : min(end, indexed + _TOKENS_A_STEP)])
+        if end <= _NGRAM:
             return ()
         matches = ((_match_length(tokens, place, end), place) for place in self._places(tokens, end))
         matched, place = max(matches, default=(0, 0))
         if matched < self._wanted_match:
             return ()
-        first = place + unknown
-        return tuple(tokens[first : min(end, first + min(most, matched - self._wanted_match + 2))])
+        first = place + placeholders
+        count = min(most, matched - self._wanted_match + 2, end - first)
+        return tuple(tokens[first : first + count])
 
     def record(self, drafted: int, accepted: int) -> None:
         if accepted == 0:
             self._wanted_match = min(self._wanted_match + 2, _LONGEST_MATCH)
         elif accepted == drafted:
-            self._wanted_match = max(self._wanted_match - 1, _GRAM)
+            self._wanted_match = max(self._wanted_match - 1, _NGRAM)
 
     def _places(self, tokens: list[int], end: int) -> Iterator[int]:
         """The latest positions before `end` that follow the same few tokens as `end` does."""
-        gram, before = array("i", tokens[end - _GRAM : end]).tobytes(), (end - 1) * _WIDTH
+        ngram = array("i", tokens[end - _NGRAM : end]).tobytes()
+        before = (end - 1) * _TOKEN_BYTES
         for _ in range(_CANDIDATES):
-            if (found := self._text.rfind(gram, 0, before)) < 0:
+            found = self._text.rfind(ngram, 0, before)
+            if found < 0:
                 return
-            before = found + len(gram) - 1
-            if found % _WIDTH == 0:
-                yield found // _WIDTH + _GRAM
+            before = found + len(ngram) - 1
+            if found % _TOKEN_BYTES == 0:  # Otherwise the bytes match across two tokens.
+                yield found // _TOKEN_BYTES + _NGRAM
 
 
 def _match_length(tokens: list[int], place: int, end: int) -> int:
-    length = _GRAM
+    length = _NGRAM
     while length < min(place, _LONGEST_MATCH) and tokens[place - length - 1] == tokens[end - length - 1]:
         length += 1
     return length

@@ -30,8 +30,10 @@ def token_rules(
 
 def end_tokens(model: ServedModel, recipe: Recipe) -> frozenset[int]:
     """The tokens that end a reply. A finished grammar allows nothing but EOS, so there it always counts."""
-    ignored = recipe.params.ignore_eos and recipe.grammar_source is None
-    return frozenset(recipe.params.stop_token_ids).union(() if ignored else model.eos_token_ids)
+    stop_tokens = frozenset(recipe.params.stop_token_ids)
+    if recipe.params.ignore_eos and recipe.grammar_source is None:
+        return stop_tokens
+    return stop_tokens | model.eos_token_ids
 
 
 def _spellings(tokenizer: Any, words: Sequence[str]) -> Iterator[list[int]]:
@@ -42,7 +44,10 @@ def _spellings(tokenizer: Any, words: Sequence[str]) -> Iterator[list[int]]:
         except UnicodeEncodeError:
             message = "bad_words holds a lone surrogate, which is not valid Unicode"
             raise InvalidRequestError(message, "bad_words") from None
-        yield from filter(None, (_encode(tokenizer, text) for text in (word, f" {word}")))
+        for text in (word, f" {word}"):
+            tokens = _encode(tokenizer, text)
+            if tokens:
+                yield tokens
 
 
 def _thinking_budget(tokenizer: Any, recipe: Recipe) -> ThinkingBudget | None:

@@ -15,13 +15,17 @@ from runner.text.prompt.template import read_template
 
 
 @dataclass
-class _Share:
+class _SharedRuntime:
     users: int = 0
     runtime: Runtime | None = None
     loading: threading.Lock = field(default_factory=threading.Lock)
 
+    @property
+    def has_failed(self) -> bool:
+        return self.runtime is not None and self.runtime.engine.loop.failure is not None
 
-_shares: dict[tuple[object, ...], _Share] = {}
+
+_runtimes: dict[tuple[object, ...], _SharedRuntime] = {}
 _lock = threading.RLock()  # the garbage collector may release a pipeline at any point
 _is_fork = False
 
@@ -30,28 +34,29 @@ def acquire(model: str | Path, options: LoadOptions) -> tuple[Runtime, Callable[
     """Return the runtime, loaded if need be, and the function to call once when done with it."""
     key = _key(model, options)
     with _lock:
-        share = _shares.get(key)
-        if share is None or (share.runtime is not None and share.runtime.engine.loop.failure is not None):
-            share = _shares[key] = _Share()
-        share.users += 1
+        shared = _runtimes.get(key)
+        if shared is None or shared.has_failed:
+            shared = _runtimes[key] = _SharedRuntime()
+        shared.users += 1
 
     def release() -> None:
         with _lock:
-            share.users -= 1
-            if share.users:
+            shared.users -= 1
+            if shared.users:
                 return
-            if _shares.get(key) is share:
-                del _shares[key]
-        if share.runtime is not None:
-            share.runtime.close()
+            if _runtimes.get(key) is shared:
+                del _runtimes[key]
+        if shared.runtime is not None:
+            shared.runtime.close()
 
     try:
-        with share.loading:
-            share.runtime = share.runtime or _start(model, options)
+        with shared.loading:
+            if shared.runtime is None:
+                shared.runtime = _start(model, options)
     except BaseException:
         release()
         raise
-    return share.runtime, release
+    return shared.runtime, release
 
 
 def _start(model: str | Path, options: LoadOptions) -> Runtime:
@@ -69,7 +74,7 @@ def _start(model: str | Path, options: LoadOptions) -> Runtime:
 
 def _forget_parent() -> None:
     global _lock, _is_fork
-    _shares.clear()
+    _runtimes.clear()
     _lock, _is_fork = threading.RLock(), True
 
 

@@ -85,6 +85,7 @@ class Grammar:
 
 
 def brief(error: str) -> str:
+    """llguidance's error as one short line."""
     if error.startswith("NoExtension"):
         return "no text can satisfy it"
     return " ".join(error[:300].partition("<non-verbose/>")[0].split())

@@ -45,22 +45,32 @@ def _checked(definition: str) -> dict[str, str]:
 def _join(lark: str, parts: list[dict[str, Any]], roots: list[Any]) -> dict[str, str]:
     grammars = [{"lark_grammar": lark}]
     for number, part in enumerate(parts):
-        for text in _attempts(part, roots):
-            if not (result := translate(part["kind"], text))["error"]:
-                break
-        else:
+        result = _translate_part(part, roots)
+        if result["error"]:
             return result | {"field": part["field"]}
-        is_json = (definition := result["definition"]).startswith("{")
+        definition = result["definition"]
+        is_json = definition.startswith("{")
         grammar = json.loads(definition)["grammars"][0] if is_json else {"lark_grammar": definition}
         grammars.append(grammar | {"name": f"part{number}"})
     return _checked(json.dumps({"grammars": grammars}))
 
 
+def _translate_part(part: dict[str, Any], roots: list[Any]) -> dict[str, str]:
+    """The first of its attempts that compiles, or else the last one's error."""
+    for text in _attempts(part, roots):
+        result = translate(part["kind"], text)
+        if not result["error"]:
+            break
+    return result
+
+
 def _attempts(part: dict[str, Any], roots: list[Any]) -> Iterator[str]:
-    """The part as it is. If it has a fallback, then also without what cannot be enforced, and that."""
+    """The part as it is. If it has a fallback: then without what cannot be enforced, then the fallback."""
     value, fallback = part["value"], part.get("fallback")
     if isinstance(value, str):
-        yield from [value, fallback] if fallback else [value]
+        yield value
+        if fallback:
+            yield fallback
         return
     if "root" in part:
         moved = json.dumps(value | {"$defs": {"root": roots[part["root"]]}})
@@ -81,7 +91,8 @@ def _without_bad_pattern(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _respell(escape: re.Match[str]) -> str:
     """llguidance's GBNF reader mistranslates a code point with leading zeros, and an escaped bracket."""
-    if digits := escape[1] or escape[2]:
+    digits = escape[1] or escape[2]
+    if digits:
         code = int(digits, 16)
     elif escape[3] in "[]-":
         code = ord(escape[3])
@@ -98,8 +109,9 @@ def main() -> None:
         if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
+    kind, text = sys.argv[1], sys.stdin.buffer.read().decode()
     with ThreadPoolExecutor(1) as pool:
-        json.dump(pool.submit(translate, sys.argv[1], sys.stdin.buffer.read().decode()).result(), sys.stdout)
+        json.dump(pool.submit(translate, kind, text).result(), sys.stdout)
 
 
 if __name__ == "__main__":

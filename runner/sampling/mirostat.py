@@ -1,4 +1,4 @@
-"""Mirostat (Basu et al., 2021): truncate so that the text's surprise, in bits, stays near a target."""
+"""Mirostat (Basu et al., 2021): filter so that the text's surprise, in bits, stays near a target."""
 
 import math
 
@@ -28,7 +28,7 @@ def least_probability(mu: float) -> float:
 
 
 def next_mu(state: SamplingState, probability: float) -> float | None:
-    """Correct μ by the error in the surprise of the token drawn from the truncated distribution."""
+    """Correct μ by the error in the surprise of the token drawn from the filtered distribution."""
     if state.mu is None:
         return None
     return state.mu - state.params.mirostat_eta * (-math.log2(probability) - state.params.mirostat_tau)

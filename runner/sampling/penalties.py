@@ -28,22 +28,28 @@ class _Tally:
         self._recent = deque(tokens[-window:], window) if window > 0 else None
         counts = Counter(tokens if self._recent is None else self._recent)
         self._places = {token: place for place, token in enumerate(counts)}
-        self._tokens, self._counts = array("q", counts), array("q", counts.values())
+        self._tokens = array("q", counts)
+        self._counts = array("q", counts.values())
 
     def copy(self) -> "_Tally":
         twin = copy.copy(self)
-        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        twin._recent = copy.copy(self._recent)
+        twin._places = dict(self._places)
+        twin._tokens = self._tokens[:]
+        twin._counts = self._counts[:]
         return twin
 
     def add(self, token: int) -> None:
-        if (recent := self._recent) is not None:
+        recent = self._recent
+        if recent is not None:
             if len(recent) == recent.maxlen:
                 self._counts[self._places[recent[0]]] -= 1
             recent.append(token)
-        if (place := self._places.setdefault(token, len(self._tokens))) == len(self._tokens):
+        if token not in self._places:
+            self._places[token] = len(self._tokens)
             self._tokens.append(token)
             self._counts.append(0)
-        self._counts[place] += 1
+        self._counts[self._places[token]] += 1
 
     def counts(self, limit: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The tokens below `limit` that occur, and how often."""
@@ -59,21 +65,27 @@ class Penalties:
         self._params = params
         self._token_limit = token_limit
         self._bias: list[Edit] = []
-        if bias := {token: value for token, value in params.logit_bias.items() if token < token_limit}:
-            self._bias = [
-                Edit(np.array(list(bias), np.int64), 1.0, np.array(list(bias.values()), np.float32))
-            ]
+        bias = {token: value for token, value in params.logit_bias.items() if token < token_limit}
+        if bias:
+            tokens, shift = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+            self._bias.append(Edit(tokens, 1.0, shift))
         window = min(params.repeat_last_n, 2**31)
-        counts_reply = params.presence_penalty or params.frequency_penalty
-        self._seen = _Tally(window, prompt) if window and params.repetition_penalty != 1 else None
-        self._written = _Tally(window, ()) if window and counts_reply else None
+        self._seen: _Tally | None = None  # in the prompt and the reply, for the repetition penalty
+        self._written: _Tally | None = None  # in the reply, for the presence and frequency penalties
+        if window and params.repetition_penalty != 1:
+            self._seen = _Tally(window, prompt)
+        if window and (params.presence_penalty or params.frequency_penalty):
+            self._written = _Tally(window, ())
         self.has_edits = bool(self._bias or self._seen or self._written)
 
     def copy(self) -> "Penalties":
         if not (self._seen or self._written):
             return self
         twin = copy.copy(self)
-        twin._seen, twin._written = self._seen and self._seen.copy(), self._written and self._written.copy()
+        if self._seen:
+            twin._seen = self._seen.copy()
+        if self._written:
+            twin._written = self._written.copy()
         return twin
 
     def record(self, token: int) -> None:

@@ -39,18 +39,19 @@ class TokenRules:
         self.penalties = Penalties(params, prompt, token_limit)  # as they stand before the reply
         self.end_mask = self.mask_of(end_tokens) if grammar or params.min_tokens else None
 
-        self._last_tokens: dict[tuple[int, ...], list[int]] = defaultdict(list)  # of bad words, by the rest
+        # The last token of each bad word, by the tokens that come before it.
+        self._last_tokens: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in bad_words:
             self._last_tokens[tuple(word[:-1])].append(word[-1])
-        banned = self._last_tokens.pop((), None)
+        banned = self._last_tokens.pop((), None)  # words of one token
         self._lengths = sorted(set(map(len, self._last_tokens)))
-        self.memory = max(self._lengths, default=0)  # the latest tokens that `allowed_after` needs
+        self.lookback = max(self._lengths, default=0)  # how many of the latest tokens `allowed_after` needs
         self._allowed = None if params.allowed_token_ids is None else self.mask_of(params.allowed_token_ids)
         if banned:
             self._allowed = both(self._allowed, ~self.mask_of(banned))
         # Most requests are plain, and a crowd's step spends less time on each of those.
         self.is_plain = not (
-            self.memory
+            self.lookback
             or thinking
             or self.penalties.has_edits
             or self.end_mask is not None
@@ -59,7 +60,9 @@ class TokenRules:
 
     def allowed_after(self, recent: tuple[int, ...]) -> Mask | None:
         """What `allowed_token_ids` and `bad_words` leave; None for everything."""
-        banned = [token for length in self._lengths for token in self._last_tokens.get(recent[-length:], ())]
+        banned: list[int] = []
+        for length in self._lengths:
+            banned += self._last_tokens.get(recent[-length:], ())
         return both(self._allowed, ~self.mask_of(banned)) if banned else self._allowed
 
     def mask_of(self, tokens: Collection[int]) -> Mask:
@@ -69,4 +72,5 @@ class TokenRules:
 
 
 def both(first: Mask | None, second: Mask) -> Mask:
+    """The tokens that both allow. None allows all."""
     return second if first is None else first & second

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from runner.kernels.transfer import Mark, upload
+from runner.kernels.transfer import Mark
 from runner.sampling import device, host
 from runner.sampling.state import Draw, SamplingState
 
@@ -18,7 +18,7 @@ Outcome = Draw | Exception  # a row that cannot be drawn from gets its exception
 
 
 class Pick(NamedTuple):
-    """One sequence's wish: a token from `row`, and one from each next row while its drafts come true."""
+    """Draw a token from `row`, and one from each next row for as long as they equal the draft tokens."""
 
     state: SamplingState
     row: int
@@ -35,46 +35,51 @@ class Draws:
         self._outcomes: list[list[Outcome]] = []
         if not picks:
             return
-        if logits.is_cpu if batched is None else not batched:
+        if batched is None:
+            batched = not logits.is_cpu
+        if not batched:
             rows = logits.detach().numpy()
             with np.errstate(all="ignore"):
                 self._outcomes = [_draw_on_host(rows, pick) for pick in picks]
-        elif (error := self._queue(logits)) and len(picks) == 1:
+            return
+        error = self._queue(logits)
+        if error is None:
+            return
+        if len(picks) == 1:
             self._outcomes = [[error]]
-        elif error:  # as for want of memory; one at a time may work
-            self._outcomes = [wait_for(Draws(logits, [pick], batched=True), logits)[0] for pick in picks]
+            return
+        for pick in picks:  # If memory ran out, one at a time may work.
+            self._outcomes += wait_for(Draws(logits, [pick], batched=True), logits)
 
     def read(self) -> list[list[Outcome]]:
         """Each pick's draws, of which only the last may be an exception. The device must be past them."""
         if self._queued is None:
             return self._outcomes
-        if self.ids is not None:
-            return [[outcome] for outcome in self._queued.read()]
-        rows, outcomes = iter(self._queued.read()), []
+        rows = self._queued.read()
+        if len(rows) == len(self._picks):
+            return [[outcome] for outcome in rows]
+        outcomes, start = [], 0
         for pick in self._picks:
-            own = [next(rows)]
-            for position, draft in enumerate(pick.drafts, start=1):
-                following = next(rows)
-                if len(own) == position and isinstance(own[-1], Draw) and own[-1].token == draft:
-                    own.append(following)
-            outcomes.append(own)
+            stop = start + len(pick.drafts) + 1
+            outcomes.append(_verified(rows[start:stop], pick.drafts))
+            start = stop
         return outcomes
 
     def _queue(self, logits: Tensor) -> Exception | None:
-        """Every draft's row is drawn from too, as if the drafts before it had come true."""
-        states, rows = list[SamplingState](), list[int]()
+        """Every draft's row is drawn from too, as if the drafts before it had been accepted."""
+        states: list[SamplingState] = []
+        rows: list[int] = []
         for state, row, drafts in self._picks:
             states.append(state)
             for draft in drafts:
                 states.append(states[-1].supposing(draft))
             rows += range(row, row + len(drafts) + 1)
         try:
-            in_order = rows == list(range(rows[0], rows[0] + len(rows)))
-            picked = logits[rows[0] : rows[-1] + 1] if in_order else logits[upload(rows, logits.device)]
-            self._queued = device.QueuedDraws(picked, states)
+            self._queued = device.QueuedDraws(logits[device.row_index(rows, logits.device)], states)
         except Exception as error:
             return error.with_traceback(None)  # which would keep the attempt's tensors
-        self.ids = self._queued.ids if len(rows) == len(self._picks) else None
+        if len(rows) == len(self._picks):
+            self.ids = self._queued.ids
         return None
 
 
@@ -89,11 +94,22 @@ def wait_for(draws: Draws, logits: Tensor) -> list[list[Outcome]]:
     return draws.read()
 
 
+def _verified(outcomes: list[Outcome], drafts: tuple[int, ...]) -> list[Outcome]:
+    """The draws up to the first that differs from its draft token. Later rows followed a wrong token."""
+    for position, draft in enumerate(drafts):
+        outcome = outcomes[position]
+        if not isinstance(outcome, Draw) or outcome.token != draft:
+            return outcomes[: position + 1]
+    return outcomes
+
+
 def _draw_on_host(logits: host.Floats, pick: Pick) -> list[Outcome]:
-    state, outcomes = pick.state, list[Outcome]()
+    state = pick.state
+    outcomes: list[Outcome] = []
     try:
         for offset, draft in enumerate((*pick.drafts, None)):
-            outcomes.append(draw := host.draw(logits[pick.row + offset], state))
+            draw = host.draw(logits[pick.row + offset], state)
+            outcomes.append(draw)
             if draw.token != draft:
                 break
             state = state.supposing(draw.token, draw.mu)

@@ -46,8 +46,8 @@ class SamplingState:
         """Commit a drawn token."""
         rules = self.rules
         self.penalties.record(token)
-        if rules.memory:
-            self._recent = (*self._recent, token)[-rules.memory :]
+        if rules.lookback:
+            self._recent = (*self._recent, token)[-rules.lookback :]
         if self._thought and rules.thinking:
             self._thought = rules.thinking.after(self._thought, self.generated, token)
         self.generated += 1

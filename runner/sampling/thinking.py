@@ -26,17 +26,21 @@ class ThinkingBudget:
 
     def forced(self, thought: Thought, position: int) -> int | None:
         """The token that must come at `position` of the reply, if one must."""
-        return self.ending[thought.closing] if thought.inside and position >= self.tokens else None
+        if thought.inside and position >= self.tokens:
+            return self.ending[thought.closing]
+        return None
 
     def after(self, thought: Thought, position: int, token: int) -> Thought | None:
         """None once the answer has begun."""
         if token == self.forced(thought, position):
             closing = thought.closing + 1
-            return Thought(True, b"", closing) if closing < len(self.ending) else None
+            return Thought(inside=True, closing=closing) if closing < len(self.ending) else None
         text = thought.tail + self.token_bytes(token)
         if not thought.inside:
             text = text.lstrip()
             if not text.startswith(self.opener):
-                return Thought(False, text) if self.opener.startswith(text) else None
+                return Thought(inside=False, tail=text) if self.opener.startswith(text) else None
             text = text.removeprefix(self.opener)
-        return None if self.closer in text else Thought(True, text[-len(self.closer) :], thought.closing)
+        if self.closer in text:
+            return None
+        return Thought(inside=True, tail=text[-len(self.closer) :], closing=thought.closing)

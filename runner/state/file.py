@@ -65,7 +65,8 @@ def _metadata(data: bytes) -> dict[str, str]:
         raise StateError("this is not a saved state, or it is truncated or damaged") from error
     if metadata.get("format") != FORMAT:
         raise StateError("this is not a saved state")
-    if (version := metadata.get("version")) not in _READABLE:
+    version = metadata.get("version")
+    if version not in _READABLE:
         raise StateError(f"the saved state has format version {version!r:.20}; this release reads 1 and 2")
     return metadata
 
@@ -84,7 +85,8 @@ def _snapshot(tokens: Tensor, state: dict[str, Any]) -> Snapshot:
     if tokens.dtype != torch.int32 or tokens.dim() != 1 or not isinstance(state["cache_salt"], str | None):
         raise TypeError("tokens or cache_salt")
     snapshot = Snapshot(tokens.tolist(), state["cache_salt"])
-    if (reply := state["reply"]) is not None:
+    reply = state["reply"]
+    if reply is not None:
         snapshot.mus = [None if mu is None else float(mu) for mu in reply["mus"]]
         snapshot.recipe = _recipe(reply)
         if snapshot.recipe.start < 1 or snapshot.recipe.start + len(snapshot.mus) != len(snapshot.tokens):

@@ -8,7 +8,7 @@ from runner.sampling.state import Draw
 
 @dataclass
 class Snapshot:
-    """With a recipe, the tokens from `recipe.start` on were drawn under it, and `mus` has μ after each."""
+    """The tokens from `recipe.start` on were drawn under that recipe. `mus` has mirostat's μ after each."""
 
     tokens: list[int] = field(default_factory=list)
     cache_salt: str | None = None
@@ -28,6 +28,5 @@ class Snapshot:
         """A copy that ends after `length` tokens."""
         if self.recipe is None or length < self.recipe.start:
             return Snapshot(self.tokens[:length], self.cache_salt)
-        return Snapshot(
-            self.tokens[:length], self.cache_salt, self.recipe, self.mus[: length - self.recipe.start]
-        )
+        mus = self.mus[: length - self.recipe.start]
+        return Snapshot(self.tokens[:length], self.cache_salt, self.recipe, mus)

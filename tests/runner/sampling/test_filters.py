@@ -54,10 +54,10 @@ def test_filters_keep_what_transformers_keeps(settings, spread):
     expected = warped(logits.double(), settings) > 0
     on_host = logits.softmax(-1)
     for row in on_host.numpy():
-        host.truncate(row, state)
-    # Typical sampling cuts on both sides, so rounding can swap the two tokens at its edges.
+        host.apply_filters(row, state)
+    # Typical sampling drops tokens on both sides, so rounding can swap the two tokens at its edges.
     swapped = 2 if "typical_p" in settings else 0
-    device_filters.truncate(on_device := logits.softmax(-1), [state] * 4)
+    device_filters.apply_filters(on_device := logits.softmax(-1), [state] * 4)
     for kept in (on_host, on_device):
         assert ((kept > 0) != expected).sum() <= swapped
 
@@ -128,7 +128,7 @@ def test_mirostat_steers_surprise_to_tau(version, path):
     surprises = []
     for _ in range(200):
         mu, kept = state.mu, logits[0].softmax(0).numpy()
-        host.truncate(kept, state)
+        host.apply_filters(kept, state)
         ((draw,),) = run([logits], [state], path)
         surprises.append(-math.log2(kept[draw.token] / kept.sum()))
         assert state.mu == pytest.approx(mu - eta * (surprises[-1] - tau), abs=1e-4)
@@ -137,7 +137,7 @@ def test_mirostat_steers_surprise_to_tau(version, path):
 
 def test_mirostat_2_drops_tokens_more_surprising_than_mu():
     weights = np.array([0.5, 0.3, 0.15, 0.05], np.float32)
-    host.truncate(weights, new_state(4, mirostat=2, mirostat_tau=1))
+    host.apply_filters(weights, new_state(4, mirostat=2, mirostat_tau=1))
     assert (weights > 0).tolist() == [True, True, False, False]
 
 
