@@ -46,7 +46,7 @@ class _Group:
             source, target = on_host(own), on_host(result)
 
             def run() -> None:
-                target.copy_(join(self._link.exchange(source)))
+                target.copy_(join(self._link.all_gather(source)))
 
             launch = Launch(name, run, *blocks, machine.duration(name, [own]))
             if machine.submit(machine.queue(machine.card(own.device)), launch):

@@ -113,11 +113,12 @@ def _planned(
 ) -> tuple[str, DraftPlan | None]:
     """As `load_model` decides: on ranks if it can be, and otherwise whole."""
     unsplit = ""
-    if (size := options.tensor_parallel_size) > 1:
+    size = options.tensor_parallel_size
+    if size > 1:
         try:
-            *_, load_plan, draft = plan_first_rank(model, options, Seat(0, size, 0, size), find)
-            share = size_text(load_plan.footprint.weight_bytes)
-            return f": {share} of weights on each of {size} ranks", draft
+            *_, load_plan, draft = plan_first_rank(model, options, Seat.on_one_machine(0, size), find)
+            shard = size_text(load_plan.footprint.weight_bytes)
+            return f": {shard} of weights on each of {size} ranks", draft
         except ModelLoadError as error:
             unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
     _, load_plan, draft = plan_whole(model, options, find)

@@ -15,8 +15,8 @@ from runner.kernels.cpu.recurrent import native_states
 from runner.kernels.paged import AttentionBatch, LayerCache
 from runner.kernels.recurrent import StateBatch
 
-# From the hidden states before and after one rank's share of half a layer, those after every rank's.
-AddShares = Callable[[Tensor, Tensor], Tensor]
+# From the hidden states before and after one rank's shard of half a layer, those after every rank's.
+AllReduceResidual = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -160,9 +160,11 @@ class DecoderLayer:
 class NativeDecoder:
     """One call for all layers: the engine gives up the GIL, and waits to get it back, once a step."""
 
-    def __init__(self, layers: Sequence[DecoderLayer], add_shares: AddShares | None = None) -> None:
-        """With `add_shares`, each half of a layer is a call of its own."""
-        self._add_shares = add_shares
+    def __init__(
+        self, layers: Sequence[DecoderLayer], all_reduce_residual: AllReduceResidual | None = None
+    ) -> None:
+        """With `all_reduce_residual`, each half of a layer is a call of its own."""
+        self._all_reduce_residual = all_reduce_residual
         self._layers = tuple(layers)  # They own the memory that the structs point to.
         self._library, self._size = layers[0].mixer.output.library, layers[0].mixer.output.outputs
         self._mixers = [layer.mixer.native() for layer in layers]
@@ -200,11 +202,11 @@ class NativeDecoder:
         step = abi.Activations(*map(abi.address, (hidden, cos, sin)), batches, None, None, rotary_dim, tokens)
         if caches.state_batch is not None:
             step.states = ctypes.pointer(native_states(caches.state_batch, tokens))
-        if self._add_shares:
+        if self._all_reduce_residual:
             for half in self._halves:
                 before, step.hidden = hidden.clone(), abi.address(hidden)
                 self._library.run_decoder(half, 1, step, torch.get_num_threads())
-                hidden = self._add_shares(before, hidden)
+                hidden = self._all_reduce_residual(before, hidden)
             return hidden
         if wanted is not None and len(wanted) < tokens:
             if any(a >= b for a, b in pairwise([-1, *wanted.tolist(), tokens])):

@@ -1,1 +1,1 @@
-"""Tensor parallelism: several processes, the ranks, each compute a share of every layer."""
+"""Tensor parallelism: several processes, the ranks, each compute a shard of every layer. See ranks.py."""

@@ -18,16 +18,16 @@ def main() -> None:
         return
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and rank 0 has yet to drain
     logging.basicConfig(format="%(message)s")
-    port, numbers, model, options = pickle.load(sys.stdin.buffer)
+    port, rank, size, model, options = pickle.load(sys.stdin.buffer)
 
     # Only now, since torch takes seconds to import.
     from runner.errors import EngineError, ModelLoadError
     from runner.model.parallel.launch import Seat, child_link
-    from runner.model.parallel.ranks import serve_share
+    from runner.model.parallel.ranks import serve_shard
 
-    seat = Seat(*numbers)
+    seat = Seat.on_one_machine(rank, size)
     with contextlib.suppress(EngineError, ModelLoadError):  # Rank 0 logs the reason.
-        serve_share(model, options, seat, child_link(port, seat))
+        serve_shard(model, options, seat, child_link(port, seat))
 
 
 if __name__ == "__main__":

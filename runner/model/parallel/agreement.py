@@ -20,7 +20,7 @@ from runner.model.paged.executor import PagedExecutor
 from runner.model.parallel.collectives import Collective, Collectives
 from runner.model.parallel.link import Link
 from runner.model.parallel.lockstep import Lockstep, collectives_of
-from runner.model.parallel.shares import Share
+from runner.model.parallel.shards import Shard
 from runner.model.probe import Probe
 from runner.model.tuning import TunedModel
 from runner.options import LoadOptions
@@ -35,17 +35,17 @@ LONGEST_SILENCE = 10.0
 class Agreement(Peers):
     """Each rank chooses its kernels alone, by its own device's timings. Then they check the whole."""
 
-    def __init__(self, link: Link, share: Share, load_plan: LoadPlan, options: LoadOptions) -> None:
-        self._link, self._share, self._plan = link, share, load_plan
+    def __init__(self, link: Link, shard: Shard, load_plan: LoadPlan, options: LoadOptions) -> None:
+        self._link, self._shard, self._plan = link, shard, load_plan
         self._timeout = options.step_timeout_seconds + _SPARE_SECONDS
-        self._course: list[Collective] = []
+        self._collectives_of_a_pass: list[Collective] = []
         link.timeout = _LOAD_SECONDS
-        if not link.rank:
-            link.longest_silence = _LOADING_SILENCE
+        if link.rank == 0:
+            link.heartbeat.longest_silence = _LOADING_SILENCE
         gpus = gpus_of(load_plan.budgets)
         self._require_same(
             {
-                "model's files": sorted(file.sample() for file in share.checkpoint.files),
+                "model's files": sorted(file.sample() for file in shard.checkpoint.files),
                 "kind of device": bool(gpus),
                 "DTYPE or QUANTIZATION": str(load_plan.precision),
                 "MAX_MODEL_LEN": load_plan.context,
@@ -58,8 +58,8 @@ class Agreement(Peers):
         self.collectives = Collectives(link, torch.device(f"cuda:{gpus[0]}" if gpus else "cpu"))
 
     def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
-        self.collectives.attach(model, self._share.styles)
-        self._link.poll()
+        self.collectives.attach(model, self._shard.styles)
+        self._link.barrier()
         self.collectives.are_joined = True
         self._probe = make_probe()
         self.collectives.are_joined = False
@@ -69,34 +69,44 @@ class Agreement(Peers):
     def settle(
         self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
     ) -> tuple[TunedModel, CacheLayout, GraphLimits | None]:
-        if not isinstance(backend := tuned.backend, PagedBackend):
-            raise ModelLoadError("a share of it does not run on the paged cache")
+        backend = tuned.backend
+        if not isinstance(backend, PagedBackend):
+            raise ModelLoadError("a shard of it does not run on the paged cache")
         small = backend.executor(tuned.model, backend.probe_layout(self._probe), tuned.threads)
-        self._course = collectives_of(small, self.collectives)
-        self._require_same({"kernels": str(self._course), "groups of layers": str(layout.windows)})
-        self._link.timeout, self.collectives.are_joined = max(self._timeout, _CHECK_SECONDS), True
+        self._collectives_of_a_pass = collectives_of(small, self.collectives)
+        self._require_same(
+            {"kernels": str(self._collectives_of_a_pass), "groups of layers": str(layout.windows)}
+        )
+        self._link.timeout = max(self._timeout, _CHECK_SECONDS)
+        self.collectives.are_joined = True
         with Packer(self._plan.precision.arithmetic, native=self._plan.native_cpu).exact():
             fault = backend_fault(tuned.model, backend, self._probe, tuned.threads)
         if fault:
             raise ModelLoadError(f"together they fail the probe: {fault}")
-        blocks, slots, limits = zip(
-            *self._link.poll([layout.blocks, layout.state_slots, graphs]), strict=True
-        )
-        layout = replace(layout, blocks=min(blocks), state_slots=min(slots))
-        # Ranks that padded a step differently would bring different sizes to a collective.
-        graphs = GraphLimits(*min(limits)) if all(limits) else None
-        return replace(tuned, probe=self._probe), layout, graphs
+        return replace(tuned, probe=self._probe), self._smallest_cache(layout), self._fewest_graphs(graphs)
 
     def join(self, executor: Executor) -> Executor:
         assert isinstance(executor, PagedExecutor)
         graphs = executor.buckets.limits if isinstance(executor, GraphExecutor) else None
         self._require_same({"CUDA graphs": graphs})
         self._link.timeout = self._timeout
-        if not self._link.rank:
-            self._link.longest_silence = LONGEST_SILENCE
-        return Lockstep(executor, self.collectives, self._course)
+        if self._link.rank == 0:
+            self._link.heartbeat.longest_silence = LONGEST_SILENCE
+        return Lockstep(executor, self.collectives, self._collectives_of_a_pass)
+
+    def _smallest_cache(self, own: CacheLayout) -> CacheLayout:
+        layouts = self._link.all_gather_object(own)
+        blocks = min(layout.blocks for layout in layouts)
+        state_slots = min(layout.state_slots for layout in layouts)
+        return replace(own, blocks=blocks, state_slots=state_slots)
+
+    def _fewest_graphs(self, own: GraphLimits | None) -> GraphLimits | None:
+        """Ranks that padded a step differently would bring different sizes to a collective."""
+        limits = self._link.all_gather_object(own)
+        return None if None in limits else min(limits)
 
     def _require_same(self, facts: dict[str, object]) -> None:
-        first, *others = self._link.poll(facts)
-        if differing := [name for name in facts if any(each[name] != first[name] for each in others)]:
+        first, *others = self._link.all_gather_object(facts)
+        differing = [name for name in facts if any(other[name] != first[name] for other in others)]
+        if differing:
             raise ModelLoadError(f"the ranks differ in their {' and '.join(differing)}")

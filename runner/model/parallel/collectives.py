@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from runner.engine.loop import fulfil
 from runner.errors import ModelLoadError
 from runner.model.parallel.link import FOR_EVER, Link, dist
-from runner.model.parallel.shares import Style
+from runner.model.parallel.shards import Style
 
 _NCCL_SECONDS = 60  # for the first sum, which hangs where cards wrongly claim that they reach each other
 
 
 class Collective(NamedTuple):
-    """One of a pass's, for which every rank must come with a tensor of the same size."""
+    """An all-gather or all-reduce in a pass. Every rank must bring it a tensor of the same size."""
 
     gathers: bool
     rows: int
@@ -30,22 +30,22 @@ class Collective(NamedTuple):
 
 
 class Collectives:
-    """Until `are_joined`, a rank's share runs alone as a smaller model, so that it can be tuned alone."""
+    """Until `are_joined`, a rank's shard runs alone as a smaller model, so that it can be tuned alone."""
 
     def __init__(self, link: Link, device: torch.device) -> None:
         self.link, self.device = link, device
         self.are_joined = False
-        self.count = 0  # of those that this rank has done, or queued
+        self.count = 0  # of the collectives that this rank has done, or queued
         self.uncalled: set[str] = set()  # split modules that no pass has reached
         self._record: list[Collective] | None = None
         self._nccl: Any = _start_nccl(link, device) if device.type == "cuda" else None
 
     def attach(self, model: nn.Module, styles: Mapping[str, Style]) -> None:
-        """Make the split modules of `model` compute their shares."""
+        """Make the split modules of `model` compute their shards."""
         for path, style in styles.items():
             module: Any = model.get_submodule(path)
             for inner in module.modules():
-                _note_shape(inner)
+                _correct_sizes(inner)
             if style == "embedding":
                 module.register_forward_hook(self._own_rows)
                 module.forward = partial(_look_up, module.forward, _table_rows(module))
@@ -54,25 +54,26 @@ class Collectives:
             if style != "colwise":
                 self.uncalled.add(path)
                 gathers = style == "colwise_gather_output"
-                module.register_forward_hook(partial(self._finish, path, gathers))
-                module.add_shares = None if gathers else self._add_shares
+                module.register_forward_hook(partial(self._combine_outputs, path, gathers))
+                module.all_reduce_residual = None if gathers else self._all_reduce_residual
 
-    def add(self, own: Tensor) -> Tensor:
+    def all_reduce(self, own: Tensor) -> Tensor:
         """The sum of the ranks' tensors, the same to the last bit on each. It may overwrite `own`."""
-        total, others = own.contiguous(), list[Tensor]()
+        total = own.contiguous()
+        others: list[Tensor] = []
         if self.are_joined and self._nccl:
             self._nccl.allreduce([total]).wait()
         elif self.are_joined:
-            total, *others = self.link.exchange(total)
+            total, *others = self.link.all_gather(total)
         self._note(own, gathers=False)
         for part in others:
             total += part
         return total
 
-    def gather(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """The ranks' tensors, side by side in their last dimension."""
         if self.are_joined and not self._nccl:
-            parts = self.link.exchange(own.contiguous())
+            parts = self.link.all_gather(own.contiguous())
         else:
             stacked = torch.stack([own] * self.link.size)
             if self.are_joined:
@@ -81,10 +82,12 @@ class Collectives:
         self._note(own, gathers=True)
         return torch.cat(parts, dim=-1)
 
-    def attend(self, collective: Collective) -> None:
-        """Take part with zeros."""
+    def join_with_zeros(self, collective: Collective) -> None:
         zeros = torch.zeros((collective.rows, collective.width), dtype=collective.dtype, device=self.device)
-        (self.gather if collective.gathers else self.add)(zeros)
+        if collective.gathers:
+            self.all_gather(zeros)
+        else:
+            self.all_reduce(zeros)
 
     @contextmanager
     def recorded(self) -> Iterator[list[Collective]]:
@@ -97,20 +100,22 @@ class Collectives:
     def _note(self, own: Tensor, *, gathers: bool) -> None:
         self.count += 1
         if self._record is not None:
-            self._record.append(Collective(gathers, own.numel() // own.shape[-1], own.shape[-1], own.dtype))
+            width = own.shape[-1]
+            self._record.append(Collective(gathers, own.numel() // width, width, own.dtype))
 
-    def _finish(self, path: str, gathers: bool, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def _combine_outputs(self, path: str, gathers: bool, _: nn.Module, __: Any, output: Tensor) -> Tensor:
         self.uncalled.discard(path)
-        return self.gather(output) if gathers else self.add(output)
+        return self.all_gather(output) if gathers else self.all_reduce(output)
 
-    def _add_shares(self, residual: Tensor, total: Tensor) -> Tensor:
+    def _all_reduce_residual(self, residual: Tensor, total: Tensor) -> Tensor:
         """For fused layers, which have added this rank's result to the residual already."""
-        return self.add(total.sub_(residual)).add_(residual)
+        return self.all_reduce(total.sub_(residual)).add_(residual)
 
     def _own_inputs(self, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
         return (args[0].chunk(self.link.size, dim=-1)[self.link.rank].contiguous(),)
 
     def _own_rows(self, table: nn.Module, args: tuple[Tensor], rows: Tensor) -> Tensor:
+        """Zero the embeddings of ids that another rank holds, so that the all-reduce gives each once."""
         is_own = args[0] // _table_rows(table) == self.link.rank
         return rows * is_own[..., None] if self.are_joined else rows
 
@@ -123,8 +128,8 @@ def _table_rows(table: Any) -> int:
     return int(getattr(table, "base", table).num_embeddings)  # An adapter wraps it.
 
 
-def _note_shape(module: nn.Module) -> None:
-    """transformers made it from the whole model's configuration."""
+def _correct_sizes(module: nn.Module) -> None:
+    """transformers set them from the whole model's configuration."""
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
     elif isinstance(module, nn.Embedding):
@@ -144,14 +149,15 @@ def _start_nccl(link: Link, device: torch.device) -> Any:
 
     def count_ranks() -> float:
         with torch.cuda.device(device):
-            group.allreduce([ones := torch.ones(2**16, device=device)]).wait()
+            ones = torch.ones(2**16, device=device)
+            group.allreduce([ones]).wait()
             return float(ones.min())
 
-    link.poll()
+    link.barrier()
     counted: Future[Any] = Future()
     threading.Thread(target=fulfil, args=(counted, count_ranks), daemon=True).start()
     wait([counted, link.ended], _NCCL_SECONDS, FIRST_COMPLETED)
-    link.poll()
+    link.barrier()
     if not counted.done() or counted.result() != link.size:
         raise ModelLoadError("the cards do not reach each other through NCCL; try NCCL_P2P_DISABLE=1")
     return group

@@ -37,11 +37,16 @@ class Seat:
     local_rank: int
     local_size: int
 
+    @classmethod
+    def on_one_machine(cls, rank: int, size: int) -> "Seat":
+        return cls(rank, size, rank, size)
+
 
 def torchrun_seat() -> Seat | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    seat = Seat(*(int(os.environ[it]) for it in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    seat = Seat(*(int(os.environ[name]) for name in variables))
     return seat if seat.size > 1 else None
 
 
@@ -49,8 +54,10 @@ def torchrun_link(seat: Seat) -> Link:
     store, *_ = next(dist.rendezvous("env://", timeout=_START))
     # torchrun's store outlives a restart, and a process may load one model after another.
     store = dist.PrefixStore(f"llm-runner/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    store = dist.PrefixStore(str(store.add(f"loads/{seat.rank}", 1)), store)
-    return Link(store, seat.rank, seat.size, None if "GLOO_SOCKET_IFNAME" in os.environ else _own_address())
+    load_number = store.add(f"loads/{seat.rank}", 1)
+    store = dist.PrefixStore(str(load_number), store)
+    address = None if "GLOO_SOCKET_IFNAME" in os.environ else _own_address()
+    return Link(store, seat.rank, seat.size, address)
 
 
 def child_link(port: int, seat: Seat) -> Link:
@@ -66,23 +73,34 @@ def child_ranks(model: str | Path, options: LoadOptions) -> Iterator[Link]:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     listener = socket.create_server((_LOOPBACK, 0))  # torch's own would listen on every interface
     port = listener.getsockname()[1]
-    store = dist.TCPStore(_LOOPBACK, port, None, True, _START, False, master_listen_fd=listener.detach())
+    store = dist.TCPStore(
+        _LOOPBACK,
+        port,
+        is_master=True,
+        timeout=_START,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
     with ExitStack() as stack:
-        children = {
-            rank: stack.enter_context(_child(rank, (port, (rank, size, rank, size), model, options)))
-            for rank in range(1, size)
-        }
-        deadline = time.monotonic() + START_SECONDS
-        while store.add("started", 0) < len(children):
-            if ended := [rank for rank, child in children.items() if child.poll() is not None]:
-                raise ModelLoadError(f"rank {ended[0]} exited with status {children[ended[0]].returncode}")
-            if time.monotonic() > deadline:
-                raise ModelLoadError(f"the ranks have not started in {START_SECONDS:g} seconds")
-            time.sleep(0.05)
+        children = {}
+        for rank in range(1, size):
+            children[rank] = stack.enter_context(_child(rank, task=(port, rank, size, model, options)))
+        _wait_until_started(store, children)
         link = stack.enter_context(closing(Link(store, 0, size, _LOOPBACK)))
         for child in children.values():
             link.ended.add_done_callback(partial(_kill, child))
         yield link
+
+
+def _wait_until_started(store: Any, children: dict[int, subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while store.add("started", 0) < len(children):
+        for rank, child in children.items():
+            if child.poll() is not None:
+                raise ModelLoadError(f"rank {rank} exited with status {child.returncode}")
+        if time.monotonic() > deadline:
+            raise ModelLoadError(f"the ranks have not started in {START_SECONDS:g} seconds")
+        time.sleep(0.05)
 
 
 @contextmanager
@@ -101,14 +119,15 @@ def _child(rank: int, task: object) -> Iterator[subprocess.Popen[bytes]]:
     def parent() -> None:
         """Linux kills the child when the thread that started it ends, so this one stays."""
         fulfil(started, start)
-        if not started.exception():
-            with started.result() as child:
-                assert child.stdin
-                assert child.stdout
-                with suppress(BrokenPipeError), child.stdin:  # If it has died, its status is reported.
-                    pickle.dump(task, child.stdin)
-                for line in child.stdout:
-                    logger.warning("Rank %d: %s", rank, line.decode(errors="replace").rstrip())
+        if started.exception():
+            return
+        with started.result() as child:
+            assert child.stdin
+            assert child.stdout
+            with suppress(BrokenPipeError), child.stdin:  # If it has died, its status is reported.
+                pickle.dump(task, child.stdin)
+            for line in child.stdout:
+                logger.warning("Rank %d: %s", rank, line.decode(errors="replace").rstrip())
 
     threading.Thread(target=parent, name=f"llm-rank-{rank}", daemon=True).start()
     child = started.result()

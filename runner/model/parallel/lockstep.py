@@ -18,7 +18,7 @@ from runner.model.probe import spread
 
 T = TypeVar("T")
 
-_TOKENS = 3
+_TOKENS = 3  # in the pass that is recorded
 
 
 class StepFaultError(RuntimeError):
@@ -27,17 +27,18 @@ class StepFaultError(RuntimeError):
 
 def together(link: Link, work: Callable[[], T], recover: Callable[[str], None] | None = None) -> T:
     """The result of `work`, if every rank's succeeds. One whose work fails calls `recover`."""
-    fault = None
+    own_fault = None
     try:
         result = work()
     except EngineError:
         raise
     except Exception as error:
-        fault = f"rank {link.rank} failed: {summary(error)}"
-    if fault and recover:  # Only out here has the traceback let go of the work's tensors.
-        recover(fault)
-    if faults := list(filter(None, link.poll(fault))):
-        raise StepFaultError(faults[0])
+        own_fault = f"rank {link.rank} failed: {summary(error)}"
+    if own_fault and recover:  # Only out here has the traceback let go of the work's tensors.
+        recover(own_fault)
+    for fault in link.all_gather_object(own_fault):
+        if fault:
+            raise StepFaultError(fault)
     return result
 
 
@@ -47,37 +48,39 @@ def collectives_of(executor: PagedExecutor, collectives: Collectives) -> list[Co
     span = Span.of(0, [0] * _TOKENS, 0, _TOKENS, range(layout.blocks_for(_TOKENS)), outputs=1)
     with collectives.recorded() as record:
         executor.forward(Plan([spread(span, layout)]))
-    return [each._replace(rows=each.rows // _TOKENS) for each in record]
+    return [collective._replace(rows=collective.rows // _TOKENS) for collective in record]
 
 
 class Lockstep(ExecutorWrapper):
-    """The `Executor` of one rank's share. Every rank must make the same calls to `forward`."""
+    """The `Executor` of one rank's shard. Every rank must make the same calls to `forward`."""
 
-    def __init__(self, executor: PagedExecutor, collectives: Collectives, course: list[Collective]) -> None:
+    def __init__(
+        self, executor: PagedExecutor, collectives: Collectives, of_a_pass: list[Collective]
+    ) -> None:
         super().__init__(executor)
         self._collectives = collectives
-        self._course = course
+        self._of_a_pass = of_a_pass
 
     def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
-        link, began = self._collectives.link, self._collectives.count
+        link = self._collectives.link
         if isinstance(self.meter, GraphMeter) and self.meter.buckets.for_step(plan.spans):
-            try:  # A replay allocates next to nothing, so it is not worth a poll.
+            try:  # A replay allocates next to nothing, so it is not worth asking who has failed.
                 return self._executor.forward(plan, drawn)
             except Exception as error:
                 link.lose(f"rank {link.rank} failed in a CUDA graph ({summary(error)})")
+        recover = partial(self._finish_with_zeros, plan.spans, self._collectives.count)
+        return together(link, partial(self._executor.forward, plan, drawn), recover)
 
-        def attend_the_rest(fault: str) -> None:
-            self._attend(self._course[self._collectives.count - began :], plan.spans, fault)
-
-        return together(link, partial(self._executor.forward, plan, drawn), attend_the_rest)
-
-    def _attend(self, left: list[Collective], spans: Sequence[Span], fault: str) -> None:
-        """The others are waiting in these, or have queued them."""
-        tokens, outputs = sum(span.width for span in spans), sum(span.outputs for span in spans)
+    def _finish_with_zeros(self, spans: Sequence[Span], count_before: int, fault: str) -> None:
+        """Join the collectives that are left of a failed pass, in which the other ranks are waiting."""
+        done = self._collectives.count - count_before
+        tokens = sum(span.width for span in spans)
+        outputs = max(1, sum(span.outputs for span in spans))
         try:
             if self._collectives.device.type == "cuda":
                 torch.cuda.empty_cache()
-            for each in left:
-                self._collectives.attend(each._replace(rows=each.rows * tokens or max(1, outputs)))
+            for collective in self._of_a_pass[done:]:
+                rows = collective.rows * tokens if collective.rows else outputs
+                self._collectives.join_with_zeros(collective._replace(rows=rows))
         except Exception:
             self._collectives.link.lose(fault)

@@ -1,5 +1,6 @@
 """Gives a rank its device, and its part of the machine's threads and memory."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from runner.model.memory.budgets import TIGHT_SHARE, Budgets, describe_budgets, 
 from runner.model.memory.placement import fits_on_gpus
 from runner.model.memory.plan import LoadPlan, plan_load
 from runner.model.parallel.launch import Seat
-from runner.model.parallel.shares import Share, take_share
+from runner.model.parallel.shards import Shard, take_shard
 from runner.model.resources import cpu_limit, size_text
 from runner.options import LoadOptions
 
@@ -23,20 +24,15 @@ _LEAST_TOKENS = 2048  # of cache
 
 
 def rank_options(options: LoadOptions, seat: Seat) -> LoadOptions:
-    """Those that load its share as a model of its own. Raises ModelLoadError if it has no device."""
+    """The options that load a rank's shard as a model of its own. Raises ModelLoadError without a device."""
     if options.device_map:
         raise ModelLoadError("device_map places the model")
-    own = replace(
-        options,
-        tensor_parallel_size=1,
-        pipeline_parallel_size=1,
-        threads=options.threads or max(1, default_threads() // seat.local_size),
-        kv_cache_bytes=options.kv_cache_bytes and -(-options.kv_cache_bytes // seat.size),
-    )
-    # Not from the budgets: asking a card for its free memory takes hundreds of megabytes of it.
-    named = options.max_memory if isinstance(options.max_memory, Mapping) else None
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    if usable := [gpu for gpu in gpus if not named or named.get(gpu)]:
+    threads = options.threads or max(1, default_threads() // seat.local_size)
+    own = replace(options, tensor_parallel_size=1, pipeline_parallel_size=1, threads=threads)
+    if options.kv_cache_bytes:
+        own = replace(own, kv_cache_bytes=math.ceil(options.kv_cache_bytes / seat.size))
+    usable = _usable_gpus(options)
+    if usable:
         if len(usable) < seat.local_size:
             raise ModelLoadError(f"{seat.local_size} ranks need a GPU each, and {len(usable)} can be used")
         return replace(own, device_map={"": usable[seat.local_rank]})
@@ -50,23 +46,35 @@ def plan_first_rank(
     options: LoadOptions,
     seat: Seat,
     find: Callable[[str | Path, LoadOptions], Path] = resolve_model,
-) -> tuple[LoadOptions, Share, LoadPlan, DraftPlan | None]:
-    """Rank 0's options, share and plan. It needs the most room, since it also holds the draft model."""
+) -> tuple[LoadOptions, Shard, LoadPlan, DraftPlan | None]:
+    """Rank 0's options, shard and plan. It needs the most room, since it also holds the draft model."""
     own = rank_options(options, seat)
-    share = take_share(open_checkpoint(model, own, find), 0, seat.size)
-    draft = plan_draft(share.checkpoint, replace(own, threads=options.threads), find)  # which runs alone
-    return own, share, plan_share(share, own, seat.size, draft.memory if draft else None), draft
+    shard = take_shard(open_checkpoint(model, own, find), 0, seat.size)
+    draft_options = replace(own, threads=options.threads)  # It runs while the other ranks wait.
+    draft = plan_draft(shard.checkpoint, draft_options, find)
+    load_plan = plan_shard(shard, own, seat.size, reserved=draft.memory if draft else None)
+    return own, shard, load_plan, draft
 
 
-def plan_share(share: Share, options: LoadOptions, size: int, reserved: Budgets | None = None) -> LoadPlan:
+def plan_shard(shard: Shard, options: LoadOptions, size: int, reserved: Budgets | None = None) -> LoadPlan:
     """Raises ModelLoadError unless all of it fits on its device, beside a draft's `reserved` bytes."""
-    load_plan = plan_load(share.checkpoint, options, reserved)
+    load_plan = plan_load(shard.checkpoint, options, reserved)
     tokens = min(load_plan.context, _LEAST_TOKENS) // size  # A footprint counts every rank's heads.
     if not gpus_of(load_plan.budgets) or fits_on_gpus(load_plan.footprint, load_plan.budgets, tokens):
         return load_plan
     if not (options.max_memory or options.gpu_memory_utilization):
-        return plan_share(share, replace(options, gpu_memory_utilization=TIGHT_SHARE), size, reserved)
+        return plan_shard(shard, replace(options, gpu_memory_utilization=TIGHT_SHARE), size, reserved)
     raise ModelLoadError(
-        f"a share of {size_text(load_plan.footprint.weight_bytes)} and its cache do not fit in "
+        f"a shard of {size_text(load_plan.footprint.weight_bytes)} and its cache do not fit in "
         f"{describe_budgets(load_plan.budgets)}"
     )
+
+
+def _usable_gpus(options: LoadOptions) -> list[int]:
+    """Not from the budgets: asking a card for its free memory takes hundreds of megabytes of it."""
+    if not torch.cuda.is_available():
+        return []
+    gpus = range(torch.cuda.device_count())
+    if isinstance(options.max_memory, Mapping) and options.max_memory:
+        return [gpu for gpu in gpus if options.max_memory.get(gpu)]
+    return list(gpus)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.cpu.abi import Library
-from runner.kernels.cpu.decoder import AddShares, Caches, DecoderLayer, FusedAttention, NativeDecoder
+from runner.kernels.cpu.decoder import AllReduceResidual, Caches, DecoderLayer, FusedAttention, NativeDecoder
 from runner.kernels.cpu.memory import Arena
 from runner.model.paged.cache import KVCache
 from runner.model.paged.step import PagedStep
@@ -49,7 +49,7 @@ def fuse_layers(model: Any, library: Library, undo: ExitStack, cache: KVCache) -
     try:
         if not isinstance(layers, nn.ModuleList):
             raise ValueError("the model has no list of layers")
-        add_shares = _add_shares(layers)
+        all_reduce_residual = _all_reduce_residual(layers)
         calls, step = trace_layers(model, layers, cache)
         described = []
         for layer, call in zip(layers, calls, strict=True):
@@ -61,17 +61,18 @@ def fuse_layers(model: Any, library: Library, undo: ExitStack, cache: KVCache) -
         logger.info("The decoder layers stay unfused: %s.", reason)
         return False
     undo.callback(setattr, owner, "layers", layers)
-    owner.layers = nn.ModuleList([FusedLayers(layers, NativeDecoder(described, add_shares))])
+    owner.layers = nn.ModuleList([FusedLayers(layers, NativeDecoder(described, all_reduce_residual))])
     undo.enter_context(model.register_forward_pre_hook(_pass_wanted_rows, with_kwargs=True))
     return True
 
 
-def _add_shares(layers: nn.ModuleList) -> AddShares | None:
+def _all_reduce_residual(layers: nn.ModuleList) -> AllReduceResidual | None:
     """In a model that is split among ranks, the modules that end each half of a layer have this."""
-    ends = (it for name, it in layers.named_modules() if name.endswith(_ENDS))
-    if len(ways := {getattr(module, "add_shares", None) for module in ends}) > 1:
+    ends = (module for name, module in layers.named_modules() if name.endswith(_ENDS))
+    functions = {getattr(module, "all_reduce_residual", None) for module in ends}
+    if len(functions) > 1:
         raise ValueError("only some of their parts are split among ranks")
-    return next(iter(ways), None)
+    return next(iter(functions), None)
 
 
 def _pass_wanted_rows(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

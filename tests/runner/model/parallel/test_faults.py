@@ -19,11 +19,11 @@ PROMPT = tiny_prompt(50)
 OUT_OF_MEMORY = """
 import torch
 from runner.model.parallel.collectives import Collectives
-def add_shares(self, residual, total, real=Collectives._add_shares, torch=torch):
+def all_reduce_residual(self, residual, total, real=Collectives._all_reduce_residual, torch=torch):
     if total.shape[1] > 45:
         raise torch.OutOfMemoryError("out of memory")
     return real(self, residual, total)
-undo.enter_context(patch.object(Collectives, "_add_shares", add_shares))
+undo.enter_context(patch.object(Collectives, "_all_reduce_residual", all_reduce_residual))
 """
 
 
@@ -92,7 +92,8 @@ def test_a_rank_that_cannot_be_started_leaves_the_model_whole(tiny_model, expect
         (
             {},
             "from runner.model.parallel.collectives import Collectives as C\n"
-            "undo.enter_context(patch.object(C, '_add_shares', lambda self, _, total: self.add(total)))",
+            "wrong = lambda self, _, total: self.all_reduce(total)\n"
+            "undo.enter_context(patch.object(C, '_all_reduce_residual', wrong))",
             "together they fail the probe",
         ),
     ],
