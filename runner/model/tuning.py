@@ -1,5 +1,6 @@
 """Finds the fastest backend and swaps under which a model still passes its probe."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,11 +27,13 @@ class TunedModel:
     backend: PagedBackend | PaddedBackend
     kernels: list[str]
     threads: int
+    all_ranks_pass: Callable[[bool], bool] = bool  # given whether this one has passed a check
 
     def executor(self, layout: CacheLayout, buckets: Buckets | None = None) -> Executor:
         """With a new cache, and with a graph for each of `buckets` if they pass the probe."""
         if buckets is not None and isinstance(self.backend, PagedBackend):
-            return with_graphs(self.backend.executor(self.model, layout, self.threads), self.probe, buckets)
+            eager = self.backend.executor(self.model, layout, self.threads)
+            return with_graphs(eager, self.probe, buckets, self.all_ranks_pass)
         return self.backend.executor(self.model, layout, self.threads)
 
 

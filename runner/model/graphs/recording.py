@@ -1,7 +1,7 @@
 """Decides at load which steps are worth a graph, records them, and probes each."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -68,17 +68,26 @@ def graph_limits(
     return GraphLimits(tokens, min(choice.least_width for choice in choices), int(pairs))
 
 
-def with_graphs(eager: PagedExecutor, probe: Probe, buckets: Buckets) -> PagedExecutor:
-    """A `GraphExecutor` over the same cache if its graphs pass the probe, or its decode graphs do."""
+def with_graphs(
+    eager: PagedExecutor, probe: Probe, buckets: Buckets, all_ranks_pass: Callable[[bool], bool] = bool
+) -> PagedExecutor:
+    """A `GraphExecutor` over the same cache if its graphs pass the probe, or its decode graphs do.
+
+    Ranks step down together, since the collectives in one's graphs must match those in another's.
+    """
     obstacle = graph_obstacle(eager, probe)
     if obstacle:
         logger.info("Running without %s: %s", GRAPHS, obstacle)
         return eager
-    if buckets.mixed:
-        executor = _recorded(_PROMPT_GRAPHS, eager, probe, buckets)
-        if executor:
+    attempts = {_PROMPT_GRAPHS: buckets} if buckets.mixed else {}
+    attempts[GRAPHS] = buckets.without_prompts()
+    for name, wanted in attempts.items():
+        executor = _recorded(name, eager, probe, wanted)
+        if all_ranks_pass(executor is not None):
+            assert executor is not None
             return executor
-    return _recorded(GRAPHS, eager, probe, buckets.without_prompts()) or eager
+        del executor  # and with it the graphs' memory
+    return eager
 
 
 def _recorded(name: str, eager: PagedExecutor, probe: Probe, buckets: Buckets) -> GraphExecutor | None:

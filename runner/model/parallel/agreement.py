@@ -83,7 +83,8 @@ class Agreement(Peers):
             fault = backend_fault(tuned.model, backend, self._probe, tuned.threads)
         if fault:
             raise ModelLoadError(f"together they fail the probe: {fault}")
-        return replace(tuned, probe=self._probe), self._smallest_cache(layout), self._fewest_graphs(graphs)
+        tuned = replace(tuned, probe=self._probe, all_ranks_pass=self._all_pass)
+        return tuned, self._smallest_cache(layout), self._fewest_graphs(graphs)
 
     def join(self, executor: Executor) -> Executor:
         assert isinstance(executor, PagedExecutor)
@@ -104,6 +105,9 @@ class Agreement(Peers):
         """Ranks that padded a step differently would bring different sizes to a collective."""
         limits = self._link.all_gather_object(own)
         return None if None in limits else min(limits)
+
+    def _all_pass(self, has_passed: bool) -> bool:
+        return all(self._link.all_gather_object(has_passed))
 
     def _require_same(self, facts: dict[str, object]) -> None:
         first, *others = self._link.all_gather_object(facts)
