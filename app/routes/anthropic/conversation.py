@@ -14,7 +14,7 @@ def as_chat(asked: CountTokensRequest, settings: Settings) -> Chat:
     transcript = Transcript()
     if asked.system:
         transcript.add_message("system", _parts(asked.system))
-    for message in asked.messages:
+    for message in _environment_first(asked):
         if message.role == "assistant":
             _add_reply(transcript, message)
         else:
@@ -38,6 +38,19 @@ def as_chat(asked: CountTokensRequest, settings: Settings) -> Chat:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         continue_final_message=is_prefill,
     )
+
+
+def _environment_first(asked: CountTokensRequest) -> list[InputMessage]:
+    """Claude Code lists its environment and skills in a system message after its first question.
+
+    That is a fifth of its prompt, and the same in each session. Ahead of the question, it stays cached.
+    """
+    opening = asked.system[0].get("text") if isinstance(asked.system, list) and asked.system else asked.system
+    is_claude_code = isinstance(opening, str) and opening.startswith("x-anthropic-billing-header:")
+    if not is_claude_code or [message.role for message in asked.messages[:2]] != ["user", "system"]:
+        return asked.messages
+    question, environment, *rest = asked.messages
+    return [question.model_copy(update={"content": environment.content + question.content}), *rest]
 
 
 def _add_reply(transcript: Transcript, message: InputMessage) -> None:
