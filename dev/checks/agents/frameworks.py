@@ -1,14 +1,9 @@
-"""Check that agent frameworks, on default settings, call a tool and give a typed answer from its result.
+"""Agent frameworks call a tool, and give a typed answer from its result."""
 
-PYTHON is the interpreter of an environment that has `openai-agents` and `pydantic-ai-slim[openai]`.
-"""
-
-import argparse
 import os
 import subprocess
-import sys
 
-from dev.results import Check, conclude, say
+from dev.results import Check, say
 from dev.servers import worker
 
 _TASK = '''
@@ -30,7 +25,13 @@ _VERDICT = """
 print(calls, repr(report))
 raise SystemExit(not (calls and report.celsius == -17))
 """
-AGENTS = {
+_PROGRAMS = {
+    "LangChain": """
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+agent = create_agent(ChatOpenAI(model=MODEL), tools=[get_temperature], response_format=Report)
+report = agent.invoke({"messages": [QUESTION]})["structured_response"]
+""",
     "The OpenAI Agents SDK": """
 from agents import Agent, Runner, function_tool
 agent = Agent(name="Forecaster", model=MODEL, tools=[function_tool(get_temperature)], output_type=Report)
@@ -43,26 +44,17 @@ report = Agent(f"openai:{MODEL}", tools=[get_temperature], output_type=Report).r
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", metavar="PYTHON")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
-    options = parser.parse_args()
+def check_frameworks(python: str, model: str) -> list[Check]:
     checks = []
     # The Agents SDK would take the part of a hub id before its slash for a provider.
-    with worker(options.model, SERVED_MODEL_NAME="local") as server:
+    with worker(model, SERVED_MODEL_NAME="local") as server:
         env = {"MODEL": "local", "OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "unused"}
         env |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
-        for name, program in AGENTS.items():
+        for name, program in _PROGRAMS.items():
             say(f"Running {name}")
-            command = [options.python, "-c", _TASK + program + _VERDICT]
+            command = [python, "-c", _TASK + program + _VERDICT]
             done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
             say(done.stderr[-2000:] if done.returncode else done.stdout)
-            checks.append(
-                Check(name, done.stdout.strip() or "an error", "a call, then -17", not done.returncode)
-            )
-    sys.exit(conclude(checks))
-
-
-if __name__ == "__main__":
-    main()
+            measured = done.stdout.strip() or "an error"
+            checks.append(Check(name, measured, "a call, then -17", done.returncode == 0))
+    return checks

@@ -1,0 +1,1 @@
+"""Real agents against the worker, on their default settings."""
