@@ -24,11 +24,19 @@ ITEMS = [
     {"type": "reasoning", "content": [{"text": "Hmm"}]},
     {"type": "function_call", "call_id": "a", **CALL["function"]},
     {"type": "function_call_output", "call_id": "a", "output": "1"},
+    {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f"}]}]},
+    {"type": "custom_tool_call", "call_id": "b", "namespace": "n", "name": "f", "input": "x"},
+    {"type": "tool_search_output", "call_id": "b", "tools": [{"type": "custom", "name": "g", "format": {}}]},
 ]
 TURNS = [
     *MESSAGES[:1],
     {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}]},
     {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [{"text": "1"}]}]},
+    {
+        "role": "user",
+        "content": [{"type": "document", "source": {"type": "content", "content": [{"text": "1"}]}}],
+    },
+    {"role": "system", "content": [{"type": "tool_addition", "tool": {"name": "f"}}]},
 ]
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
 REQUESTS = [

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from tests.app.server import CHAT, ENDLESS, HELLO, LETTERS, connect, events, post_unread, serving
-from tests.e2e.operators.orchestrator import read_error
+from tests.e2e.operators.orchestrator import REQUEST, read_error, relay
 
 GREEDY = {"temperature": 0, "max_tokens": 12, **LETTERS}
 HISTORY = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "Oui."}]
@@ -155,3 +155,26 @@ def test_a_thinking_model_leaves_room_for_an_answer(thinker, monkeypatch, given,
     ]
     assert len(message.get("reasoning_content", "")) == 20 * thinks
     assert message["content"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": [{"role": "user", "content": "x" * 40_000}]}, "too long"),
+    ],
+)
+def test_a_strangers_mistake_in_a_stream_does_not_suspend_the_orchestrator(
+    server, monkeypatch, fields, named
+):
+    monkeypatch.setattr(
+        server.worker, "settings", server.worker.settings.model_copy(update={"overload_status": 500})
+    )
+    response = server.http.post("/llm", json=REQUEST | fields | {"stream": True})
+    relayed = relay(response, response.iter_lines())
+    assert (relayed.finish_reason, relayed.usage["total_tokens"]) == ("error", 0)
+    assert named in relayed.text
+    assert named in read_error(server.http.post("/llm", json=REQUEST | fields))
+    form = server.http.post("/llm", data={"prompt": "Hello", "temperature": -1, "stream": "true"})
+    assert events(form.text)[-1]["finish_reason"] == "error"

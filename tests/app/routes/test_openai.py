@@ -6,7 +6,7 @@ import pytest
 from runner import SamplingParams
 from tests.app.server import CHAT, HELLO, LETTERS, events, serving
 from tests.chat_formats import sentencepiece_tokenizer
-from tests.tiny import save_tiny_model
+from tests.tiny import save_tiny_model, tiny_tokenizer
 
 TEXT = "/v1/completions"
 
@@ -210,3 +210,39 @@ def test_text_offsets_index_the_text_though_the_tokens_have_a_bos(advised):
     (choice,) = complete(advised, prompt="Pa is", echo=True, logprobs=0, regex="xy")["choices"]
     assert choice["logprobs"]["tokens"][:6] == ["<s>", " P", "a", " is", "x", "y"]
     assert (choice["text"], choice["logprobs"]["text_offset"][:6]) == ("Pa isxy", [0, 0, 1, 2, 5, 6])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_token_ids_come_back_where_vllm_puts_them(server, stream):
+    tokenize = server.worker.llm.tokenize
+    fields = {"return_token_ids": True, "regex": "é", "stream": stream}  # its first token is not text yet
+    expected = [*tokenize("é"), 2]
+
+    def parts(response):
+        return events(response.text) if stream else [response.json()]
+
+    chatted = parts(chat(server, **fields))
+    assert [part["prompt_token_ids"] for part in chatted if "prompt_token_ids" in part] == [tokenize(HELLO)]
+    assert [token for part in chatted for token in part["choices"][0]["token_ids"]] == expected
+
+    completed = parts(server.http.post(TEXT, json=fields | {"prompt": ["a", "bc"]}))
+    second = [choice for part in completed for choice in part["choices"] if choice["index"] == 1]
+    assert second[0]["prompt_token_ids"] == tokenize("bc")
+    assert [token for choice in second for token in choice["token_ids"]] == expected
+    assert "token_ids" not in chat(server, stream=stream).text
+
+
+def test_a_suffix_is_filled_in_only_by_a_model_with_the_tokens_for_it(server, tmp_path):
+    assert "fill-in-the-middle" in complete(server, prompt="a", suffix="b")["error"]["message"]
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
+    tokenizer.save_pretrained(save_tiny_model(tmp_path))
+    with serving(tmp_path) as coder:
+        ending = {"logit_bias": {tokenizer.convert_tokens_to_ids("<|endoftext|>"): 100}}
+        (choice,) = complete(coder, prompt="f({", suffix="})", return_token_ids=True, **ending)["choices"]
+        assert (
+            tokenizer.decode(choice["prompt_token_ids"]) == "<|fim_prefix|>f({<|fim_suffix|>})<|fim_middle|>"
+        )
+        assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+        for fields in ({"prompt": [5]}, {"prompt": "a", "echo": True}):
+            assert complete(coder, suffix="b", **fields)["error"]["param"] == "suffix"

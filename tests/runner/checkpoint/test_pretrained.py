@@ -8,7 +8,7 @@ import shutil
 import pytest
 import sentencepiece
 
-from runner import LLMPipeline, LoadOptions, SamplingParams
+from runner import InvalidRequestError, LLMPipeline, LoadOptions, SamplingParams
 from runner.checkpoint.contents import open_checkpoint
 from tests.tiny import save_tiny_model
 
@@ -66,3 +66,10 @@ def test_a_vocabulary_only_in_tekken_json_is_used_with_its_first_and_last_tokens
     checkpoint = open_checkpoint(bare, LoadOptions())
     assert checkpoint.tokenizer.encode("the the!") == [1, 4 + 257, 4 + 258, 4 + ord("!")]
     assert checkpoint.eos_token_ids == {2}
+
+    question = [{"role": "user", "content": "Why?"}]
+    with LLMPipeline(bare) as llm, pytest.raises(InvalidRequestError, match="CHAT_TEMPLATE"):
+        llm.tokenize(question)
+    (bare / "mine.jinja").write_text("[INST]{{ messages[0].content }}")
+    with LLMPipeline(bare, chat_template=bare / "mine.jinja") as llm:
+        assert llm.detokenize(llm.tokenize(question)) == "[INST]Why?"
