@@ -120,11 +120,15 @@ class Scheduler:
                 prompts.append(sequence)
         budget = self._pacer.budget(len(streams), context)
         self.ran_proposer = False
-        if prompts or self.waiting:
-            spans = [*(self._span(sequence, 1) for sequence in streams), *self._prefill(prompts, budget)]
-        else:
-            drafts = self._drafts(streams, budget)
-            spans = [self._span(sequence, 1, drafts.get(sequence, ())) for sequence in streams]
+        has_prompts = bool(prompts or self.waiting)
+        drafts = {} if has_prompts else self._drafts(streams, budget)
+        spans = [
+            self._span(sequence, 1, drafts.get(sequence, ()))
+            for sequence in streams
+            if self._has_state_slot(sequence)
+        ]
+        if has_prompts:
+            spans += self._prefill(prompts, budget)
         return Plan(tuple(spans), tuple(self.tables.take_copies()))
 
     def advance(self, sequence: Sequence, span: Span) -> None:
@@ -148,6 +152,8 @@ class Scheduler:
             sequence = self.running[index]
             if self._rope_switch is not None:
                 self._follow_rope(sequence)
+            if sequence.states and sequence.pending:
+                self.tables.states.keep_only_latest(sequence)
             if self.tables.is_ready(sequence) or self._reserve(sequence):
                 index += 1
             else:
@@ -167,6 +173,8 @@ class Scheduler:
             if not budget.tokens:
                 break
             if sequence in prompts or self._admit(sequence, prompts):
+                if not self._has_state_slot(sequence):
+                    break
                 scored = sequence.score_from is not None
                 if width := budget.take(sequence.computed, sequence.pending, scored=scored):
                     self.tables.prefixes.mark_partings(sequence, sequence.computed + width, queue)
@@ -194,6 +202,7 @@ class Scheduler:
             self._short_of_blocks = True
             self._evict(sequence)
             return False
+        self.tables.states.keep_only_latest(sequence)
         self.waiting.remove(sequence)
         self._start(sequence)
         prompts.append(sequence)
@@ -208,6 +217,15 @@ class Scheduler:
     def _reserve(self, sequence: Sequence, neighbours: int = 0) -> bool:
         length = len(sequence.tokens)
         return self._with_room(sequence, lambda: self.tables.reserve(sequence, length, neighbours=neighbours))
+
+    def _has_state_slot(self, sequence: Sequence) -> bool:
+        """Whether its next span has somewhere to write its recurrent state. If not, it sits this step out.
+
+        There are more slots than seats, so at least one sequence in each step gets a new slot.
+        """
+        if not self.tables.layout.state_slots:
+            return True
+        return self._with_room(sequence, partial(self.tables.states.has_room, sequence))
 
     def _with_room(self, sequence: Sequence, reserve: Callable[[], bool]) -> bool:
         while not reserve():

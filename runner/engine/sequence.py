@@ -31,8 +31,7 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as worked out
     published: int = 0  # blocks already offered to the prefix cache
     checkpoints: set[int] = field(default_factory=set)  # block boundaries that others may go on from
-    states: dict[int, int] = field(default_factory=dict)  # the slots of its recurrent states, by position
-    next_state: int | None = None  # the slot that its next span will write
+    states: dict[int, int] = field(default_factory=dict)  # the ids of its recurrent states, by position
     reply_states: tuple[bytes, ...] = ()  # hashes of the states that its reply published last, newest first
     long_rope: bool = False  # which of LongRoPE's two frequency sets its keys were rotated with
     cached_tokens: int | None = None  # positions that it did not have to compute when it first ran

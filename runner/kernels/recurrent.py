@@ -1,6 +1,6 @@
 """The two operations that carry a state of fixed size along a sequence, and their references in torch."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from runner.kernels.states import ScanShape
 from runner.kernels.transfer import upload
 
 NO_SLOT = -1
@@ -16,7 +17,10 @@ UNIT_EPSILON = 1e-6  # added to a query's or key's squared length
 
 @dataclass(frozen=True)
 class StateBatch:
-    """Which slots a step reads and writes. No slot is both, so a step that fails can be run again.
+    """Which states a step reads and writes, by id. No state is both, so a step that fails can be run again.
+
+    A sequence of one token may write the other state of its source's slot, if no other sequence reads that
+    slot. Every other target has a slot to itself.
 
     A CUDA graph pads a step. Its last sequences are then empty, with the source NO_SLOT. Its tokens past
     `query_starts[-1]` belong to no sequence and have the target NO_SLOT. Their inputs and outputs may hold
@@ -38,7 +42,7 @@ class StateBatch:
 
 
 class Recurrences(Protocol):
-    """Inputs may have any strides. States are float32 and contiguous, and so is the arithmetic."""
+    """Inputs may have any strides. `states` is a layer's float32 memory, as `states.py` lays it out."""
 
     name: str
 
@@ -47,7 +51,7 @@ class Recurrences(Protocol):
         x: Tensor,  # [tokens, channels], and so is the result
         weight: Tensor,  # [channels, taps]
         bias: Tensor | None,
-        states: Tensor,  # [slots, taps - 1, channels]: the latest inputs
+        states: Tensor,
         batch: StateBatch,
         *,
         activate: bool,  # with SiLU
@@ -61,7 +65,7 @@ class Recurrences(Protocol):
         value: Tensor,  # [tokens, heads, value_dim], and so is the result
         log_decay: Tensor,  # [tokens, heads, 1 or key_dim]
         beta: Tensor | None,  # [tokens, heads]
-        states: Tensor,  # [slots, heads, value_dim, key_dim]
+        states: Tensor,
         batch: StateBatch,
     ) -> Tensor:
         """For each token: decay the state, add `value ⊗ key`, and return `state @ query`. That is Mamba-2.
@@ -86,12 +90,16 @@ class ReferenceRecurrences:
         *,
         activate: bool,
     ) -> Tensor:
-        def advance(state: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-            inputs = torch.cat([state, x[tokens, None].float()], dim=1)
-            return inputs[:, 1:], (inputs * weight.T).sum(1)
-
-        output = _walk(advance, states, batch, x.shape)
-        output = output if bias is None else output + bias
+        sources, turns = _schedule(batch)
+        latest, output = states[sources], states.new_zeros(x.shape)
+        latest[sources == NO_SLOT] = 0
+        for tokens in turns:
+            window = torch.cat([latest[: len(tokens)], x[tokens, None].float()], dim=1)
+            output[tokens] = (window * weight.T).sum(1)
+            latest, targets = window[:, 1:], batch.targets[tokens]
+            states[targets[targets != NO_SLOT]] = latest[targets != NO_SLOT]
+        if bias is not None:
+            output += bias
         return (silu(output) if activate else output).to(x.dtype)
 
     def scan(
@@ -104,36 +112,45 @@ class ReferenceRecurrences:
         states: Tensor,
         batch: StateBatch,
     ) -> Tensor:
-        query, key = (x.float().repeat_interleave(value.shape[1] // x.shape[1], dim=1) for x in (query, key))
+        shape = ScanShape.of(key, value, log_decay, beta)
+        query = query.float().repeat_interleave(shape.heads // shape.key_heads, dim=1)
+        key = key.float().repeat_interleave(shape.heads // shape.key_heads, dim=1)
         if beta is not None:
-            query, key = (x * (x.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt() for x in (query, key))
-            query = query * key.shape[2] ** -0.5
-        decay = log_decay.float().exp()
+            query, key = _unit(query) * shape.key_dim**-0.5, _unit(key)
+        decay, views = log_decay.float().exp(), shape.views(states)
 
-        def advance(state: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-            state, added = state * decay[tokens, :, None], value[tokens, :, :, None].float()
+        sources, turns = _schedule(batch)
+        zeros, output = states.new_zeros(shape.state), states.new_zeros(value.shape)
+        state = torch.stack([zeros if it == NO_SLOT else shape.read(states, it) for it in sources.tolist()])
+        for tokens in turns:
+            before = state[: len(tokens)]
+            state, added = before * decay[tokens, :, None], value[tokens].float()
             if beta is not None:
-                added = (added - state @ key[tokens, :, :, None]) * beta[tokens, :, None, None]
-            state.addcmul_(added, key[tokens, :, None])
-            return state, (state @ query[tokens, :, :, None]).squeeze(3)
+                recalled = (state @ key[tokens, :, :, None]).squeeze(3)
+                added = (added - recalled) * beta[tokens, :, None]
+            state.addcmul_(added[..., None], key[tokens, :, None])
+            output[tokens] = (state @ query[tokens, :, :, None]).squeeze(3)
 
-        return _walk(advance, states, batch, value.shape).to(value.dtype)
+            # A target gets the matrix from before the token, and the token's update as pending.
+            (kept,) = (batch.targets[tokens] != NO_SLOT).nonzero(as_tuple=True)
+            targets = batch.targets[tokens[kept]]
+            sides, slots = targets // len(states), targets % len(states)
+            views.matrices[slots], views.values[slots] = before[kept], added[kept]
+            views.keys[slots, :, sides], views.decays[slots, :, sides] = (
+                key[tokens[kept]],
+                decay[tokens[kept]],
+            )
+            views.pending_sides[slots] = sides[:, None, None].float()
+        return output.to(value.dtype)
 
 
-def _walk(
-    advance: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],  # (states, tokens) to (states, outputs)
-    states: Tensor,
-    batch: StateBatch,
-    shape: torch.Size,
-) -> Tensor:
-    """Advance all sequences by their first token, then those that have one by their second, and so on."""
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()
+
+
+def _schedule(batch: StateBatch) -> tuple[Tensor, Iterator[Tensor]]:
+    """The sources, widest sequence first. In that order, all first tokens, then all second ones, and on."""
     widths, order = batch.query_starts.diff().sort(descending=True)
-    starts, sources = batch.query_starts[order], batch.sources[order]
-    state, output = states[sources], states.new_empty(shape)
-    state[sources == NO_SLOT] = 0
-    for offset in range(int(widths[0])):
-        tokens = starts[widths > offset] + offset
-        state, output[tokens] = advance(state[: len(tokens)], tokens)
-        kept = batch.targets[tokens] != NO_SLOT
-        states[batch.targets[tokens][kept]] = state[kept]
-    return output
+    starts = batch.query_starts[order]
+    turns = (starts[widths > offset] + offset for offset in range(int(widths[0])))
+    return batch.sources[order], turns

@@ -1,27 +1,36 @@
 """Compare a kernel with its reference on random inputs, which show faults that logits would blur."""
 
 from functools import partial
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout
 from runner.kernels.paged import PagedAttention
-from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
+from runner.kernels.recurrent import NO_SLOT, Recurrences, ReferenceRecurrences, StateBatch
 from runner.kernels.reference import ReferenceAttention
+from runner.kernels.states import ConvolutionShape
 from runner.kernels.timing import fastest, mismatch
 from runner.kernels.top_filter import TRITON_TOP_FILTER, TopFilter, reference_top_filter
 from runner.model.paged.cache import reserve
 from runner.model.paged.collator import collate
 from runner.model.paged.layers import AttentionLayer, RecurrentLayer
-from runner.model.probe import probe_steps, spread
+from runner.model.probe import probe_steps
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _CONTEXT = 1100  # long enough for a kernel to split it
 _WINDOW = 50
-_RECURRENT_TOKENS = 12
 _FILTER_ROWS = 8  # torch's filter slows with every further row, and Triton's only once the card is full
 _FILTER_TOLERANCE = 0.05  # one kept token in 400: rounding may move the threshold past a few
+_STATE_SLOTS = 3
+# Each sequence's source, and its tokens' targets. A prompt of several chunks saves a checkpoint on its way,
+# and another goes on from there, beside a stream that stays in its slot.
+_RECURRENT_STEPS = (
+    [(NO_SLOT, [0]), (NO_SLOT, [*[NO_SLOT] * 15, 1, *[NO_SLOT] * 24, 2])],
+    [(0, [_STATE_SLOTS]), (2, [2 + _STATE_SLOTS]), (1, [NO_SLOT] * 9)],
+    [(_STATE_SLOTS, [0]), (2 + _STATE_SLOTS, [NO_SLOT] * 9)],
+)
 
 
 def attention_fault(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> str | None:
@@ -49,7 +58,7 @@ def top_filter_beats_reference(kernel: TopFilter, vocab: int, device: torch.devi
 
 def recurrence_fault(kernel: Recurrences, layer: RecurrentLayer) -> str | None:
     expected = _recur(ReferenceRecurrences(), layer)
-    return mismatch(partial(_recur, kernel, layer), expected, TOLERANCE[torch.float32])
+    return mismatch(partial(_recur, kernel, layer), expected, TOLERANCE[layer.dtype])
 
 
 @torch.inference_mode()
@@ -83,24 +92,34 @@ def _attend(kernel: PagedAttention, layer: AttentionLayer, block_size: int) -> T
 
 @torch.inference_mode()
 def _recur(kernel: Recurrences, layer: RecurrentLayer) -> Tensor:
-    layout, generator = CacheLayout(2, _RECURRENT_TOKENS, state_slots=4), torch.Generator().manual_seed(0)
-    states = reserve((layout.state_slots, *layer.state_shape), torch.float32, layer.device).fill_(torch.nan)
+    shape, generator = layer.shape, torch.Generator().manual_seed(0)
+    states = reserve(shape.memory(_STATE_SLOTS), torch.float32, layer.device).fill_(torch.nan)
 
     def random(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator).to(layer.device)
+        return torch.randn(size, generator=generator).to(layer.device, layer.dtype)
 
     outputs = []
-    for turn, spans in enumerate(probe_steps([0] * _RECURRENT_TOKENS, [0] * 3, 1)):
-        batch = collate([spread(span, layout, turn) for span in spans], layout).states
-        assert batch is not None
-        tokens, batch = len(batch.targets), batch.to(layer.device)
-        if len(layer.state_shape) == 2:
-            kept, channels = layer.state_shape
-            inputs = random(tokens, channels), random(channels, kept + 1), random(channels)
-            outputs.append(kernel.convolve(*inputs, states, batch, activate=True))
+    for sequences in _RECURRENT_STEPS:
+        batch = _state_batch(sequences).to(layer.device)
+        tokens = len(batch.targets)
+        if isinstance(shape, ConvolutionShape):
+            x, weight = random(tokens, shape.channels), random(shape.channels, shape.taps)
+            output = kernel.convolve(x, weight, random(shape.channels), states, batch, activate=True)
         else:
-            heads, value_dim, key_dim = layer.state_shape
-            query, key, value = (random(tokens, heads, size) for size in (key_dim, key_dim, value_dim))
-            gates = -random(tokens, heads, 1).abs() / 4, random(tokens, heads).sigmoid()
-            outputs.append(kernel.scan(query, key, value, *gates, states, batch).flatten(1))
+            query, key = (random(tokens, shape.key_heads, shape.key_dim) for _ in range(2))
+            value = random(tokens, shape.heads, shape.value_dim)
+            log_decay = -random(tokens, shape.heads, shape.decay_dim).float().abs() / 16
+            beta = random(tokens, shape.heads).sigmoid() if shape.is_delta_rule else None
+            # Mamba-2's values come in float32, and a kernel is compiled for each type of input.
+            value = value if shape.is_delta_rule else value.float()
+            output = kernel.scan(query, key, value, log_decay, beta, states, batch)
+        # Only each sequence's last row, so that the prompts do not drown the single tokens.
+        outputs.append(output[batch.query_starts[1:] - 1].flatten(1))
     return torch.cat(outputs)
+
+
+def _state_batch(sequences: list[tuple[int, list[int]]]) -> StateBatch:
+    sources, targets = zip(*sequences, strict=True)
+    widths = [len(each) for each in targets]
+    table = partial(torch.tensor, dtype=torch.int32)
+    return StateBatch(table([0, *accumulate(widths)]), table(sources), table([*chain(*targets)]), max(widths))

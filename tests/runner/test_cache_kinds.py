@@ -213,7 +213,7 @@ def test_five_windows_in_six_layers_hold_over_three_times_the_tokens(tmp_path):
 
 def test_states_limit_the_sequences_of_a_small_cache(tmp_path):
     with served(tmp_path, "qwen3_5", kv_cache_bytes=200_000) as llm:
-        assert (llm.info.max_num_seqs, llm.info.cache_bytes <= 200_000) == (4, True)
+        assert (llm.info.max_num_seqs, llm.info.cache_bytes <= 200_000) == (6, True)
         assert len(llm.generate(PROMPT, greedy(4, n=9)).choices) == 9
 
 

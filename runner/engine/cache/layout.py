@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # A window gives a block up this many blocks late, so that a sequence can be cut back a little for free.
 _WINDOW_SLACK = 2
+_SLOTS_FOR_EACH_SPARE = 10
 
 
 class Window(NamedTuple):
@@ -25,7 +26,7 @@ class CacheLayout:
     blocks: int
     block_size: int
     windows: tuple[Window | None, ...] = (None,)  # of each group; None sees the whole sequence
-    state_slots: int = 0  # each holds the states of all recurrent layers, at one position of one sequence
+    state_slots: int = 0  # each holds all recurrent layers' states, before and after one token
     step_tokens: int = 256  # the most that one step adds to a sequence
 
     @property
@@ -35,8 +36,11 @@ class CacheLayout:
 
     @property
     def seats(self) -> int | None:
-        """The most sequences that can run. Each needs two states, and some are left for the prefix cache."""
-        return max(1, self.state_slots * 2 // 5) if self.state_slots else None
+        """The most sequences that can run. Each holds one slot, and prefill and checkpoints get the rest."""
+        if not self.state_slots:
+            return None
+        spare = max(1, self.state_slots // _SLOTS_FOR_EACH_SPARE)
+        return max(1, self.state_slots - spare)
 
     def blocks_for(self, length: int) -> int:
         return -(-length // self.block_size)
@@ -80,11 +84,11 @@ class Table(NamedTuple):
 
 
 class StateSlots(NamedTuple):
-    """The states that a span reads and writes. A slot that is held is never written again."""
+    """The ids of the states that a span reads and writes; see `states.py`."""
 
     source: int | None  # None at the start of a sequence
     target: int  # after its last token
-    kept: tuple[tuple[int, int], ...] = ()  # (position, slot) on the way, for the prefix cache
+    kept: tuple[tuple[int, int], ...] = ()  # (position, state) of each checkpoint on the way
 
 
 class Held(NamedTuple):

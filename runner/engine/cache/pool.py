@@ -25,6 +25,9 @@ class BlockPool:
     def find(self, block_hash: Hashable) -> int | None:
         return self._by_hash.get(block_hash)
 
+    def has_hash(self, block: int) -> bool:
+        return block in self._hashes
+
     def allocate(self) -> int:
         block = self._blank.pop() if self._blank else next(iter(self._cached))
         self.hold([block])

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from runner.engine.cache.hashes import hash_blocks
 from runner.engine.cache.layout import CacheLayout, Held, Table
 from runner.engine.cache.pool import BlockPool
+from runner.engine.cache.states import RecurrentStates
 from runner.engine.sequence import Sequence
 
 _OPENING_TOKENS = 8  # a prompt's last ones open the reply, and the next turn may write them differently
@@ -20,7 +21,9 @@ _PARTINGS = 2  # in one span
 class Prefixes:
     """Block `index` of `group` is found by `(group, block_hashes[index])`, and a state by the hash alone."""
 
-    def __init__(self, layout: CacheLayout, blocks: BlockPool, states: BlockPool, *, shared: bool) -> None:
+    def __init__(
+        self, layout: CacheLayout, blocks: BlockPool, states: RecurrentStates, *, shared: bool
+    ) -> None:
         self._layout, self._blocks, self._states, self._shared = layout, blocks, states, shared
         self._full = [group for group, window in enumerate(layout.windows) if window is None]
         self._windowed = [group for group, window in enumerate(layout.windows) if window]
@@ -73,7 +76,7 @@ class Prefixes:
     def forget(self, sequence: Sequence) -> None:
         """Take all that holds its tokens out of the prefix cache."""
         for block_hash in sequence.block_hashes[: self.hashed(sequence, len(sequence.tokens))]:
-            self._states.forget(block_hash)
+            self._states.pool.forget(block_hash)
             for group in range(len(self._layout.windows)):
                 self._blocks.forget((group, block_hash))
 
@@ -111,7 +114,7 @@ class Prefixes:
 
     def _most_that_may_do(self, hashes: list[bytes], count: int) -> int:
         """`count` if the states and windows can go on after that many blocks; else the next count to try."""
-        if self._states.size and self._states.find(hashes[count - 1]) is None:
+        if self._layout.state_slots and self._states.find(hashes[count - 1]) is None:
             return count - 1
         for group in self._windowed:
             for index in reversed(

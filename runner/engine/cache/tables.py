@@ -15,7 +15,7 @@ class BlockTables:
         self.block_size = layout.block_size
         self.pool = BlockPool(layout.blocks)
         self.states = RecurrentStates(layout.state_slots, layout.block_size)
-        self.prefixes = Prefixes(layout, self.pool, self.states.pool, shared=share_prefixes)
+        self.prefixes = Prefixes(layout, self.pool, self.states, shared=share_prefixes)
         self._share_prefixes = share_prefixes
         self._copies: list[tuple[int, int]] = []
 
@@ -26,7 +26,7 @@ class BlockTables:
     def is_ready(self, sequence: Sequence) -> bool:
         """Whether it needs no `reserve` for the tokens that it has, as in most of a stream's steps."""
         length = len(sequence.tokens)
-        return length == sequence.computed or (length <= sequence.writable and not self.layout.state_slots)
+        return length == sequence.computed or length <= sequence.writable
 
     def reserve(self, sequence: Sequence, length: int, *, neighbours: int = 0) -> bool:
         """Make room for its next step towards `length`, if that many neighbours can still grow by a block.
@@ -47,7 +47,7 @@ class BlockTables:
                 spare += max(0, layout.most_held(length, layout.step_tokens) - held)
             if not self._grow(sequence, ends, spare):
                 return False
-        return not layout.state_slots or self.states.reserve(sequence)
+        return True
 
     def reserve_saved(self, sequence: Sequence, length: int) -> bool:
         """Give a sequence that holds nothing the room for a saved cache of its first `length` tokens."""
@@ -73,7 +73,7 @@ class BlockTables:
             return Held(sequence.computed, sequence.tables)
         # A block boundary is better, because other sequences can then go on from there too.
         count = self.prefixes.hashed(sequence, sequence.computed - 1)
-        if count and (slot := self.states.pool.find(sequence.block_hashes[count - 1])) is not None:
+        if count and (slot := self.states.find(sequence.block_hashes[count - 1])) is not None:
             return Held(count * self.block_size, sequence.tables, slot)
         length = self._resumable(sequence, sequence.computed - 1)
         return Held(length, sequence.tables, sequence.states.get(length))

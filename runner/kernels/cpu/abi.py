@@ -58,7 +58,10 @@ class Convolution(Structure):
 
 
 class Scan(Structure):
-    _fields_ = (("states", c_void_p), *_fields(c_int64, "heads key_heads key_dim value_dim decay_dim"))
+    _fields_ = (
+        ("states", c_void_p),
+        *_fields(c_int64, "heads key_heads key_dim value_dim decay_dim slots head_floats"),
+    )
 
 
 class Norm(Structure):

@@ -11,9 +11,10 @@ from torch import Tensor
 from runner.kernels.cpu import abi
 from runner.kernels.cpu.attention import bind_cache, native_batch
 from runner.kernels.cpu.matrix import PackedMatrix
-from runner.kernels.cpu.recurrent import native_states
+from runner.kernels.cpu.recurrent import native_scan, native_states
 from runner.kernels.paged import AttentionBatch, LayerCache
 from runner.kernels.recurrent import StateBatch
+from runner.kernels.states import ScanShape
 
 # From the hidden states before and after one rank's shard of half a layer, those after every rank's.
 AllReduceResidual = Callable[[Tensor, Tensor], Tensor]
@@ -104,7 +105,9 @@ class FusedDelta:
             *map(abi.address, (self.rates, self.step_bias)),
             _norm(self.norm),
             abi.Convolution(None, abi.address(self.taps), None, channels, taps, True),
-            abi.Scan(None, heads, key_heads, self.key_dim, value_dim, 1),
+            native_scan(
+                ScanShape(heads, key_heads, self.key_dim, value_dim, decay_dim=1, is_delta_rule=True)
+            ),
         )
 
     def bind(self, native: abi.DeltaMixer, caches: Caches) -> None:
@@ -112,10 +115,11 @@ class FusedDelta:
         inputs, states = caches.states[self.index], caches.states[self.index + 1]
         _agree(
             {inputs.shape[1:], (convolution.taps - 1, convolution.channels)},
-            {states.shape[1:], (scan.heads, scan.value_dim, scan.key_dim)},
+            {states.shape[1:], (scan.heads, scan.head_floats)},
             {False, caches.state_batch is None},
         )
         convolution.states, scan.states = abi.address(inputs), abi.address(states)
+        scan.slots = len(states)
 
 
 @dataclass(frozen=True, kw_only=True)

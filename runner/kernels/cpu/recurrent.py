@@ -5,6 +5,7 @@ from torch import Tensor
 
 from runner.kernels.cpu import abi
 from runner.kernels.recurrent import StateBatch
+from runner.kernels.states import ScanShape
 
 
 class NativeRecurrences:
@@ -26,15 +27,16 @@ class NativeRecurrences:
         activate: bool,
     ) -> Tensor:
         channels, taps = weight.shape
-        _expect((x, (len(x), channels)), (bias, (channels,)), (states[0], (taps - 1, channels)))
-        held = [_plain(tensor) for tensor in (states, weight.T, bias, x)]
-        *parts, inputs = map(abi.address, held)
+        _expect(x, (len(x), channels))
+        _expect(bias, (channels,))
+        _expect(states, (len(states), taps - 1, channels))
+        inputs, weights, bias = _plain(x), _plain(weight.T), _plain(bias)
         output = torch.empty(x.shape, dtype=torch.float32)
         self._library.run_convolution(
-            abi.Convolution(*parts, channels, taps, activate),
+            abi.Convolution(*map(abi.address, (states, weights, bias)), channels, taps, activate),
             native_states(batch, len(x)),
-            inputs,
-            output.data_ptr(),
+            abi.address(inputs),
+            abi.address(output),
             torch.get_num_threads(),
         )
         return output.to(x.dtype)
@@ -49,29 +51,43 @@ class NativeRecurrences:
         states: Tensor,
         batch: StateBatch,
     ) -> Tensor:
-        (tokens, heads, value_dim), (_, key_heads, key_dim) = value.shape, key.shape
-        decay_dim = 1 if log_decay.shape[-1] == 1 else key_dim
-        _expect(
-            (query, (tokens, key_heads, key_dim)),
-            (log_decay, (tokens, heads, decay_dim)),
-            (beta, (tokens, heads)),
-            (states[0], (heads // key_heads * key_heads, value_dim, key_dim)),
-        )
-        inputs = torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], dim=1)
-        held = [_plain(tensor) for tensor in (inputs, log_decay.float().exp(), beta)]
+        shape, tokens = ScanShape.of(key, value, log_decay, beta), len(value)
+        if shape.heads % shape.key_heads or shape.decay_dim not in (1, shape.key_dim):
+            raise ValueError(f"the native recurrences cannot run {shape}")
+        _expect(query, (tokens, shape.key_heads, shape.key_dim))
+        _expect(log_decay, (tokens, shape.heads, shape.decay_dim))
+        _expect(beta, (tokens, shape.heads))
+        rows = _plain(torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], dim=1))
+        decay, beta = _plain(log_decay.float().exp()), _plain(beta)
         output = torch.empty(value.shape, dtype=torch.float32)
         self._library.run_scan(
-            abi.Scan(abi.address(states), heads, key_heads, key_dim, value_dim, decay_dim),
+            native_scan(shape, states),
             native_states(batch, tokens),
-            *map(abi.address, held),
-            output.data_ptr(),
+            *map(abi.address, (rows, decay, beta, output)),
             torch.get_num_threads(),
         )
         return output.to(value.dtype)
 
 
+def native_scan(shape: ScanShape, states: Tensor | None = None) -> abi.Scan:
+    """Without `states`, the caller fills in their address and their slots for each step."""
+    slots = 0 if states is None else len(states)
+    _expect(states, shape.memory(slots))
+    return abi.Scan(
+        states=abi.address(states),
+        heads=shape.heads,
+        key_heads=shape.key_heads,
+        key_dim=shape.key_dim,
+        value_dim=shape.value_dim,
+        decay_dim=shape.decay_dim,
+        slots=slots,
+        head_floats=shape.head_floats,
+    )
+
+
 def native_states(batch: StateBatch, tokens: int) -> abi.States:
-    _expect((batch.targets, (tokens,)), (batch.query_starts, (len(batch.sources) + 1,)))
+    _expect(batch.targets, (tokens,))
+    _expect(batch.query_starts, (len(batch.sources) + 1,))
     tables = (batch.query_starts, batch.sources, batch.targets)
     return abi.States(*(abi.address(table, torch.int32) for table in tables), tokens, len(batch.sources))
 
@@ -80,9 +96,6 @@ def _plain(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float().contiguous()
 
 
-def _expect(*shapes: tuple[Tensor | None, tuple[int, ...]]) -> None:
-    for tensor, shape in shapes:
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(
-                f"the native recurrences need a tensor of {shape} here, not {tuple(tensor.shape)}"
-            )
+def _expect(tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"the native recurrences need a tensor of {shape} here, not {tuple(tensor.shape)}")

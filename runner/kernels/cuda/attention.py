@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner.kernels.cuda import attention_programs as programs
 from runner.kernels.cuda import cache_programs
-from runner.kernels.cuda.launch import on_card_of
+from runner.kernels.cuda.launch import describe_card, on_card_of
 from runner.kernels.paged import (
     AttentionBatch,
     ChunkChoice,
@@ -117,7 +117,7 @@ class _Launches:
 
         # A latent's key is read in two pieces: the one that is also its value, and the rest.
         self._main_dim = self._value_dim if cache.latent else self._key_dim
-        self._multiprocessors, capability = _describe(query.device)
+        self._multiprocessors, capability = describe_card(query.device)
         self._tile = choose_tile(
             self._heads // self._kv_heads,
             padded_dim(max(self._main_dim, self._value_dim)),
@@ -217,14 +217,6 @@ def _tile_without_tensor_cores(group: int, dim: int, dtype: torch.dtype, *, deco
         rows = max(rows, 32 if dim <= 128 else 16)
     columns = 32 if rows * dim * dtype.itemsize <= 1024 else MIN_TILE
     return Tile(group, rows, columns, warps=8, stages=1)
-
-
-def _describe(device: torch.device) -> tuple[int, int]:
-    """A card's count of multiprocessors, and its compute capability, such as 86."""
-    if device.type != "cuda":  # Triton's interpreter
-        return 4, 80
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, 10 * card.major + card.minor
 
 
 def padded_dim(dim: int) -> int:

@@ -1,101 +1,26 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-# ruff: noqa: N803
-"""The convolution and the scan on a GPU. Launches depend on shapes alone, so a CUDA graph can replay them."""
+"""The convolution and the scan on a GPU. A CUDA graph can replay them with any step of the same bounds."""
+
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
+from runner.kernels.cuda.chunked_scan_programs import prepare_chunks, scan_chunks
+from runner.kernels.cuda.launch import describe_card, on_card_of
+from runner.kernels.cuda.recurrent_programs import convolve_tokens, scan_tokens
 from runner.kernels.recurrent import UNIT_EPSILON, StateBatch
+from runner.kernels.states import ScanShape
 
 _CHANNELS = 512  # in one program of the convolution
-_STATE_FLOATS = 1024  # in one program of the scan: one warp's registers, so that no sum needs a barrier
-_TABLES = ["query_starts", "sources", "targets"]
-
-
-@triton.jit(do_not_specialize=[*_TABLES, "sequences"])
-def _convolve(
-    x, weight, bias, states, output, query_starts, sources, targets, sequences, x_stride,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, PART: tl.constexpr,
-    BIASED: tl.constexpr, ACTIVATE: tl.constexpr,
-):  # fmt: skip
-    """Some channels of one token."""
-    token = tl.program_id(0)
-    channels = tl.program_id(1) * PART + tl.arange(0, PART)
-    real = channels < CHANNELS
-    sequence = token * 0
-    beyond = sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        reached = tl.load(query_starts + middle) <= token
-        sequence = tl.where(reached, middle, sequence)
-        beyond = tl.where(reached, beyond, middle)
-    start = tl.load(query_starts + sequence)
-    source, target = tl.load(sources + sequence).to(tl.int64), tl.load(targets + token).to(tl.int64)
-
-    total = tl.zeros([PART], tl.float32)
-    if BIASED:
-        total += tl.load(bias + channels, real).to(tl.float32)
-    for tap in tl.static_range(TAPS):
-        offset = token - start - (TAPS - 1) + tap  # from the sequence's first token in this step
-        new = tl.load(
-            x + (start + offset).to(tl.int64) * x_stride + channels, real & (offset >= 0), other=0.0
-        )
-        kept = states + ((source + 1) * (TAPS - 1) + offset) * CHANNELS + channels
-        inputs = new.to(tl.float32) + tl.load(kept, real & (offset < 0) & (source >= 0), other=0.0)
-        total += inputs * tl.load(weight + channels * TAPS + tap, real).to(tl.float32)
-        if tap > 0:
-            tl.store(
-                states + (target * (TAPS - 1) + tap - 1) * CHANNELS + channels, inputs, real & (target >= 0)
-            )
-    if ACTIVATE:
-        total *= tl.sigmoid(total)
-    tl.store(output + token.to(tl.int64) * CHANNELS + channels, total, real)
-
-
-@triton.jit(do_not_specialize=_TABLES)
-def _scan(
-    query, key, value, log_decay, beta, states, output, query_starts, sources, targets,
-    q_stride, k_stride, v_stride,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, DECAY_DIM: tl.constexpr,
-    DELTA: tl.constexpr, EPSILON: tl.constexpr,
-):  # fmt: skip
-    """Some rows of one head's state, which stay in registers through all of one sequence's tokens."""
-    rows, head, sequence = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
-    dims = tl.arange(0, PADDED_DIM)
-    real_rows, real_dims = rows < VALUE_DIM, dims < KEY_DIM
-    real = real_rows[:, None] & real_dims[None, :]
-    cells = states + (head * VALUE_DIM + rows[:, None]) * KEY_DIM + dims[None, :]
-    source = tl.load(sources + sequence).to(tl.int64)
-    state = tl.load(cells + source * (HEADS * VALUE_DIM * KEY_DIM), real & (source >= 0), other=0.0)
-
-    key_cells = head // GROUP * KEY_DIM + dims
-    token = tl.load(query_starts + sequence).to(tl.int64)
-    end = tl.load(query_starts + sequence + 1)
-    while token < end:
-        cell = token * HEADS + head
-        q = tl.load(query + token * q_stride + key_cells, real_dims, other=0.0).to(tl.float32)
-        k = tl.load(key + token * k_stride + key_cells, real_dims, other=0.0).to(tl.float32)
-        added = tl.load(value + token * v_stride + head * VALUE_DIM + rows, real_rows, other=0.0).to(
-            tl.float32
-        )
-        state *= tl.exp(tl.load(log_decay + cell * DECAY_DIM + dims % DECAY_DIM).to(tl.float32))[None, :]
-        if DELTA:
-            q *= tl.rsqrt((tl.sum(q * q, 0) + EPSILON) * KEY_DIM)
-            k *= tl.rsqrt(tl.sum(k * k, 0) + EPSILON)
-            added = (added - tl.sum(state * k[None, :], 1)) * tl.load(beta + cell).to(tl.float32)
-        state += added[:, None] * k[None, :]
-        tl.store(output + cell * VALUE_DIM + rows, tl.sum(state * q[None, :], 1), real_rows)
-        target = tl.load(targets + token).to(tl.int64)
-        if target >= 0:
-            tl.store(cells + target * (HEADS * VALUE_DIM * KEY_DIM), state, real)
-        token += 1
+_TOKEN_STATE_FLOATS = 1024  # in one program of `scan_tokens`: one warp's, so that no sum needs a barrier
+_LEAST_TILE = 16  # tl.dot sums over no fewer
+_LEAST_CHUNKED = 8  # a sequence with fewer tokens in the step takes them one by one
+_CHUNKED_AT_ONCE = 4  # sequences; with their heads and rows, that many fill a card
 
 
 class TritonRecurrences:
-    """A prompt's tokens are taken in turn, not in chunks; heads, rows and sequences run side by side."""
+    """Decodes are scanned token by token in float32, and prompts in chunks on the tensor cores."""
 
     name = "triton"
 
@@ -109,12 +34,13 @@ class TritonRecurrences:
         *,
         activate: bool,
     ) -> Tensor:
-        x, output, (channels, taps) = _dense_rows(x), x.new_empty(x.shape), weight.shape
-        with torch.cuda.device_of(x):
-            _convolve[len(x), triton.cdiv(channels, _CHANNELS)](
-                x, weight.contiguous(), x if bias is None else bias, states, output,
+        channels, taps = weight.shape
+        x, output = _dense_rows(x), x.new_empty(x.shape)
+        with on_card_of(x, weight, bias, states):
+            convolve_tokens[len(x), triton.cdiv(channels, _CHANNELS)](
+                x, weight.contiguous(), bias, states, output,
                 batch.query_starts, batch.sources, batch.targets, len(batch.sources), x.stride(0),
-                channels, taps, _CHANNELS, bias is not None, activate,
+                CHANNELS=channels, TAPS=taps, PART=_CHANNELS, ACTIVATE=activate,
             )  # fmt: skip
         return output
 
@@ -128,18 +54,90 @@ class TritonRecurrences:
         states: Tensor,
         batch: StateBatch,
     ) -> Tensor:
-        (_, heads, value_dim), (_, key_heads, key_dim) = value.shape, key.shape
-        inputs, output = [_dense_rows(each) for each in (query, key, value)], value.new_empty(value.shape)
-        padded_dim = triton.next_power_of_2(key_dim)
-        rows = min(max(1, _STATE_FLOATS // padded_dim), triton.next_power_of_2(value_dim))
-        with torch.cuda.device_of(value):
-            _scan[triton.cdiv(value_dim, rows), heads, len(batch.sources)](
-                *inputs, log_decay.contiguous(), value if beta is None else beta.contiguous(), states, output,
-                batch.query_starts, batch.sources, batch.targets, *(each.stride(0) for each in inputs),
-                heads, heads // key_heads, key_dim, value_dim, padded_dim, rows, log_decay.shape[2],
-                beta is not None, UNIT_EPSILON, num_warps=1,
-            )  # fmt: skip
+        """Each of the two ways finds its own sequences on the card, since the host may not know them."""
+        shape = ScanShape.of(key, value, log_decay, beta)
+        if states.shape != shape.memory(len(states)):
+            raise ValueError(f"states of {tuple(states.shape)} are not those of {shape}")
+        query, key, value = _dense_rows(query), _dense_rows(key), _dense_rows(value)
+        beta = None if beta is None else beta.contiguous()
+        output = value.new_empty(value.shape)
+        arguments = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "log_decay": log_decay.contiguous(),
+            "beta": beta,
+            "states": states,
+            "output": output,
+            "query_starts": batch.query_starts,
+            "sources": batch.sources,
+            "targets": batch.targets,
+            "sequences": len(batch.sources),
+            "slots": len(states),
+            "q_stride": query.stride(0),
+            "k_stride": key.stride(0),
+            "v_stride": value.stride(0),
+            "HEADS": shape.heads,
+            "KEY_HEADS": shape.key_heads,
+            "KEY_DIM": shape.key_dim,
+            "VALUE_DIM": shape.value_dim,
+            "DECAY_DIM": shape.decay_dim,
+            "HEAD_FLOATS": shape.head_floats,
+            "PADDED_DIM": _tile(shape.key_dim),
+            "LEAST_CHUNKED": _LEAST_CHUNKED,
+            "EPSILON": UNIT_EPSILON,
+        }
+        with on_card_of(query, key, value, log_decay, beta, states):
+            _scan_short_sequences(shape, arguments)
+            if batch.max_query_len >= _LEAST_CHUNKED:
+                _scan_long_sequences(shape, arguments)
         return output
+
+
+def _scan_short_sequences(shape: ScanShape, arguments: dict[str, Any]) -> None:
+    rows = min(max(1, _TOKEN_STATE_FLOATS // _tile(shape.key_dim)), _tile(shape.value_dim))
+    grid = (triton.cdiv(shape.value_dim, rows), shape.heads, arguments["sequences"])
+    _launch(scan_tokens, grid, arguments | {"ROWS": rows}, num_warps=1)
+
+
+def _scan_long_sequences(shape: ScanShape, arguments: dict[str, Any]) -> None:
+    key = arguments["key"]
+    chunk = _chunk_tile(shape, key)
+    rows = min(chunk, _tile(shape.value_dim))
+
+    def workspace(width: int) -> Tensor:
+        return torch.empty((len(key), shape.heads, width), dtype=torch.float32, device=key.device)
+
+    arguments = arguments | {
+        "scores": workspace(chunk),
+        "weights": workspace(chunk) if shape.is_delta_rule else None,
+        "scales": workspace(2) if shape.is_delta_rule else None,
+        "ROWS": rows,
+        "CHUNK": chunk,
+        "LEVELS": chunk.bit_length() - 1,
+        # TF32 has float16's precision and float32's range, which a state may need.
+        "PRECISION": "tf32x3" if key.dtype == torch.float32 else "tf32",
+    }
+    _launch(prepare_chunks, (triton.cdiv(len(key), chunk), shape.heads), arguments, num_warps=4)
+    grid = (triton.cdiv(shape.value_dim, rows), shape.heads, min(arguments["sequences"], _CHUNKED_AT_ONCE))
+    _launch(scan_chunks, grid, arguments, num_warps=4, num_stages=2)
+
+
+def _chunk_tile(shape: ScanShape, key: Tensor) -> int:
+    """The tokens in a chunk, and the rows of a state in one program: 32 wherever that stays in registers."""
+    _, capability = describe_card(key.device)
+    has_fast_products = capability >= 80 and key.dtype != torch.float32
+    return 32 if has_fast_products and shape.decay_dim == 1 and shape.key_dim <= 128 else _LEAST_TILE
+
+
+def _launch(program: Any, grid: tuple[int, ...], arguments: dict[str, Any], **options: int) -> None:
+    """With those of the `arguments` that it takes."""
+    program[grid](**{name: arguments[name] for name in program.arg_names}, **options)
+
+
+def _tile(size: int) -> int:
+    padded: int = triton.next_power_of_2(size)
+    return max(_LEAST_TILE, padded)
 
 
 def _dense_rows(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from runner.engine.cache.layout import CacheLayout, Held
 from runner.kernels.cpu.memory import reserve_staggered
 from runner.kernels.paged import LayerCache, PagedAttention
 from runner.kernels.recurrent import Recurrences
+from runner.kernels.states import StateShape
 from runner.kernels.transfer import upload
 from runner.model.paged.groups import LayerGroups
 from runner.model.paged.layers import AttentionLayer, Layer, RecurrentLayer
@@ -51,10 +52,12 @@ class KVCache:
         self.attention: dict[int, LayerCache] = {}
         self.attention_kernels: dict[int, PagedAttention] = {}
         self.states: dict[int, Tensor] = {}
+        self._state_shapes: dict[int, StateShape] = {}
         for index, layer in enumerate(layers):
             if isinstance(layer, RecurrentLayer):
+                self._state_shapes[index] = layer.shape
                 self.states[index] = reserve(
-                    (layout.state_slots, *layer.state_shape), torch.float32, layer.device
+                    layer.shape.memory(layout.state_slots), torch.float32, layer.device
                 )
             else:
                 _, row, offset = groups.places[index]
@@ -82,9 +85,9 @@ class KVCache:
         tensors = {
             name: tensor[block, :, offset].cpu() for name, tensor, (block, offset) in self._parts(held)
         }
-        tensors |= {
-            f"state.{index}": states[held.state].to("cpu", copy=True) for index, states in self.states.items()
-        }
+        for index, shape in self._state_shapes.items():
+            assert held.state is not None
+            tensors[f"state.{index}"] = shape.read(self.states[index], held.state).to("cpu", copy=True)
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     def write(self, held: Held, tensors: Mapping[str, Tensor]) -> bool:
@@ -106,7 +109,7 @@ class KVCache:
         found = {
             name: tensor.shape[name in wanted :] for name, tensor in tensors.items() if name not in copies
         }
-        wanted |= {f"state.{index}": states.shape[1:] for index, states in self.states.items()}
+        wanted |= {f"state.{index}": torch.Size(shape.state) for index, shape in self._state_shapes.items()}
         if wanted != found:
             raise ValueError("the keys and values do not have this model's layers and heads")
         for index, layer in attention:
@@ -119,8 +122,11 @@ class KVCache:
             tensor[block, :, offset] = tensors[name][len(tensors[name]) - len(block) :].to(
                 tensor.device, tensor.dtype
             )
-        for index, states in self.states.items():
-            states[held.state] = tensors[f"state.{index}"].to(states.device)
+        for index, shape in self._state_shapes.items():
+            assert held.state is not None
+            shape.write(
+                self.states[index], held.state, tensors[f"state.{index}"].to(self.layers[index].device)
+            )
         return True
 
     def _parts(self, held: Held, *, repeats: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:

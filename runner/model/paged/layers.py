@@ -7,6 +7,7 @@ import torch
 
 from runner.engine.cache.layout import Window
 from runner.kernels.paged import HeadShape, Scoring
+from runner.kernels.states import StateShape
 
 
 class NotPageableError(Exception):
@@ -42,14 +43,16 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class RecurrentLayer:
-    """A convolution, whose state has two dimensions, or a scan, whose state has three."""
+    """A convolution or a scan."""
 
-    state_shape: tuple[int, ...]
+    shape: StateShape
+    dtype: torch.dtype  # of its inputs; its states are float32
     device: torch.device
 
     @property
     def state_bytes(self) -> int:
-        return prod(self.state_shape) * torch.float32.itemsize
+        """Of one slot."""
+        return prod(self.shape.memory(1)) * torch.float32.itemsize
 
 
 Layer = AttentionLayer | RecurrentLayer

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from runner.engine.cache.layout import Window
 from runner.kernels.paged import HeadShape
+from runner.kernels.states import ConvolutionShape, ScanShape
 from runner.model.layers.handover import leave_logits
 from runner.model.paged.attention import latent_of, paged_attention
 from runner.model.paged.layers import AttentionLayer, Layer, NotPageableError, RecurrentLayer
@@ -119,13 +120,13 @@ class _Survey:
         return value.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, activate: bool) -> Tensor:
-        self.layers.append(RecurrentLayer((weight.shape[1] - 1, x.shape[1]), x.device))
+        self.layers.append(RecurrentLayer(ConvolutionShape(*weight.shape), x.dtype, x.device))
         return x
 
     def scan(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None
     ) -> Tensor:
-        self.layers.append(RecurrentLayer((*value.shape[1:], key.shape[2]), value.device))
+        self.layers.append(RecurrentLayer(ScanShape.of(key, value, log_decay, beta), key.dtype, key.device))
         return value.contiguous()
 
     def _repeated_layer(self, window: Window | None, key: Tensor, value: Tensor) -> int | None:

@@ -11,6 +11,7 @@ from runner.kernels.cpu.abi import Library
 from runner.kernels.cpu.decoder import DecoderLayer, FusedAttention, FusedDelta, FusedFeed, RmsNorm
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
+from runner.kernels.states import ScanShape
 from runner.kernels.weights import Weights
 from runner.model.paged.layers import AttentionLayer, Layer, RecurrentLayer
 
@@ -28,7 +29,7 @@ class LayerParts:
         match cached:
             case [AttentionLayer(repeats=None) as attention]:
                 mixer = self._attention(index, attention)
-            case [RecurrentLayer(), RecurrentLayer(state_shape=(_, _, key_dim))]:
+            case [RecurrentLayer(), RecurrentLayer(shape=ScanShape(key_dim=key_dim))]:
                 mixer = self._delta(index, key_dim)
             case _:
                 raise ValueError("a layer has neither attention nor the delta rule alone")

@@ -54,9 +54,8 @@ class Bench:
         ]
         assert max(Counter(slot for slot, _ in writes).values()) == 1
         self.cache.update(writes)
-        for span in filter(lambda span: span.states, spans):
-            for position, slot in (*span.states.kept, (span.end, span.states.target)):
-                self.states[slot] = self._content(sequences[span.key], span, min(position, span.end) - 1)
+        if self.tables.layout.state_slots:
+            self._write_states(sequences, spans)
         for span in spans:
             self._check_past(sequences[span.key], span)
             if discard and span.width == 1 == span.outputs:
@@ -83,6 +82,21 @@ class Bench:
     def _slot(self, table, at):
         assert table.first <= at // BLOCK
         return table.blocks[at // BLOCK - table.first], at % BLOCK
+
+    def _write_states(self, sequences, spans):
+        """As the kernels do: a state that is written spoils the other of its slot, unless it follows that."""
+        slot_of = self.tables.states.slot_of
+        read = Counter(slot_of(span.states.source) for span in spans if span.start)
+        for span in spans:
+            source, target, kept = span.states
+            for position, state in (*kept, (span.end, target)):
+                if slot_of(state) in read:
+                    assert (slot_of(source), read[slot_of(state)], span.width) == (slot_of(state), 1, 1)
+                else:
+                    self.states = {
+                        it: held for it, held in self.states.items() if slot_of(it) != slot_of(state)
+                    }
+                self.states[state] = self._content(sequences[span.key], span, min(position, span.end) - 1)
 
     def _check_past(self, sequence, span):
         for group, (window, table) in enumerate(zip(self.windows, span.tables, strict=True)):

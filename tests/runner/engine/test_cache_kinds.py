@@ -98,11 +98,48 @@ def test_the_longest_sequence_that_is_promised_fits(window, budget):
 
 def test_no_more_sequences_run_than_have_states():
     bench = Bench(blocks=99, budget=64, seats=20, slots=10)
-    for name in range(9):
-        bench.add(Sequence(text(5, name)), 9, guess=True)
+    for name in range(19):
+        bench.add(Sequence(text(5, name)), 19, guess=True)
     widths = []
     while bench.goals:
         spans = bench.step().spans
         widths.append(len(spans))
         assert not any(span.drafts for span in spans)
-    assert (max(widths), bench.scheduler.preemptions) == (4, 0)
+    assert (max(widths), bench.scheduler.preemptions) == (9, 0)
+
+
+def test_a_stream_stays_in_its_slot_except_where_it_leaves_a_state_in_the_prefix_cache():
+    bench = Bench(blocks=99, slots=10)
+    bench.add(Sequence(text(5)), 20)
+    bench.step()
+    spans = [bench.step().spans[0] for _ in range(19)]
+    slot_of = bench.tables.states.slot_of
+    moves = [span.start for span in spans if slot_of(span.states.source) != slot_of(span.states.target)]
+    assert moves == [8, 12, 16, 20]
+
+
+def test_with_every_seat_taken_streams_never_wait_and_a_shared_prefix_stays_cached():
+    bench = Bench(blocks=999, budget=64, seats=99, slots=20)
+    sequences = [bench.add(Sequence(text(41) + text(9, name)), 30 + name % 7) for name in range(1, 60)]
+    widest = 0
+    while bench.goals:
+        streams = {each.key for each in bench.scheduler.running if each.pending == 1}
+        keys = {span.key for span in bench.step().spans}
+        assert streams <= keys
+        widest = max(widest, len(keys))
+        while bench.parked:
+            bench.scheduler.remove(bench.parked.pop())
+    assert (widest, bench.scheduler.preemptions) == (18, 0)
+    assert sorted(sequence.cached_tokens for sequence in sequences) == [0] + [40] * 58
+
+
+def test_forks_that_outnumber_the_free_slots_take_turns_to_leave_the_shared_one():
+    bench = Bench(blocks=99, budget=16, seats=8, slots=4)
+    parent = bench.add(Sequence(text(9)), 1)
+    bench.drain()
+    for token in range(3):
+        child = Sequence([*parent.tokens[:-1], token])
+        bench.scheduler.fork(parent, child)
+        bench.add(child, 6)
+    bench.drain()
+    assert not bench.scheduler.preemptions

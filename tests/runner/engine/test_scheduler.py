@@ -66,8 +66,7 @@ class Traffic(RuleBasedStateMachine):
     def every_block_and_state_is_held_by_exactly_its_owners(self):
         tables, sequences = self.bench.tables, (*self.bench.goals, *self.bench.parked)
         blocks = Counter(block for each in sequences for block in each.blocks)
-        slots = Counter(slot for each in sequences for slot in (*each.states.values(), each.next_state))
-        del slots[None]
+        slots = Counter(tables.states.slot_of(state) for each in sequences for state in each.states.values())
         for pool, owners in ((tables.pool, blocks), (tables.states.pool, slots)):
             assert [pool.holders(block) for block in range(pool.size)] == [
                 owners[b] for b in range(pool.size)

@@ -66,6 +66,25 @@ def _mend_loop_bounds():
     interpreter._patch_lang_tensor = mended
 
 
+def with_tf32_rounding(function, *arguments):
+    """Call `function` in an interpreter whose products cut their factors to TF32 where a card's would."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    exact = InterpreterBuilder.create_dot
+
+    def cut(factor):
+        bits = factor.data.view("int32") & ~0x1FFF  # 10 of the 23 bits stay
+        return TensorHandle(bits.view("float32"), factor.dtype)
+
+    def create_dot(self, a, b, total, precision, *others):
+        if precision.name == "TF32" and a.data.dtype == "float32":
+            a, b = cut(a), cut(b)
+        return exact(self, a, b, total, precision, *others)
+
+    with patch.object(InterpreterBuilder, "create_dot", create_dot):
+        function(*arguments)
+
+
 def compile_launches(capability, function, *arguments):
     """Call `function`, compiling its launches for a card in place of running them.
 
@@ -92,7 +111,8 @@ def compile_launches(capability, function, *arguments):
 
     with (
         patch.object(JITFunction, "run", compile_only),
-        patch("runner.kernels.cuda.attention._describe", lambda device: (82, capability)),
+        patch("runner.kernels.cuda.attention.describe_card", lambda device: (82, capability)),
+        patch("runner.kernels.cuda.recurrent.describe_card", lambda device: (82, capability)),
     ):
         function(*arguments)
     return sorted(binaries.values())
