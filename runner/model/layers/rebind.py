@@ -76,11 +76,14 @@ def _copy(function: Any, scope: dict[str, Any]) -> Any:
     """With `scope` as its globals. A decorator keeps its own, and wraps the copy in place of the original."""
     closure = function.__closure__
     inner = getattr(function, "__wrapped__", None)
+    inner_copy = None if inner is None else _copy(inner, scope)
     if inner is not None:
-        cells = (CellType(_copy(inner, scope)) if _holds(cell, inner) else cell for cell in closure or ())
+        cells = (CellType(inner_copy) if _holds(cell, inner) else cell for cell in closure or ())
         closure, scope = tuple(cells), function.__globals__
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
+    if inner is not None:
+        vars(copy)["__wrapped__"] = inner_copy  # so that the copy can be rebound in its turn
     return copy
 
 

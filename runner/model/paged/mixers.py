@@ -24,7 +24,8 @@ def _convolve(
 ) -> Tensor:
     if activation not in (None, "silu", "swish") or dilation != 1:
         raise NotPageableError("its convolutions are dilated, or have an activation other than SiLU")
-    return step.convolve(hidden_states[0].T, weight, bias, activate=activation is not None).T[None]
+    output = step.convolve(hidden_states[0].T, weight, bias, activate=activation is not None)
+    return output.T[None]
 
 
 def _delta_rule(
@@ -52,18 +53,25 @@ def _state_space(
     query: Tensor,
     **settings: Any,
 ) -> Tensor:
-    if (bias := settings.get("dt_bias")) is not None:
+    bias, skip = settings.get("dt_bias"), settings.get("D")
+    if bias is not None:
         dt = dt + bias.to(dt.dtype)
-    dt = softplus(dt) if settings.get("dt_softplus") else dt
-    dt = dt.clamp(*settings.get("dt_limit", (0.0, None)))[0, :, :, None].float()
-    output = step.scan(query[0], key[0], x[0] * dt, rates[:, None] * dt, None)[None]
-    return output if (skip := settings.get("D")) is None else output.addcmul(skip[:, None], x)
+    if settings.get("dt_softplus"):
+        dt = softplus(dt)
+    if "dt_limit" in settings:
+        dt = dt.clamp(*settings["dt_limit"])
+    steps = dt[0, :, :, None].float()  # [tokens, heads, 1]
+    output = step.scan(query[0], key[0], x[0] * steps, rates[:, None] * steps, None)[None]
+    if skip is None:
+        return output
+    return output.addcmul(skip[:, None], x)
 
 
-# By the names that transformers gives these functions in every model that has them.
+# The names that transformers gives these functions in every model that has them.
+DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+STATE_SPACE = "mamba2_chunk_scan"
 STAND_INS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolve,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
+    **dict.fromkeys(DELTA_RULES, _delta_rule),
+    STATE_SPACE: _state_space,
 }

@@ -9,6 +9,7 @@ from runner.model.layers.handover import hand_over_directly
 from runner.model.swaps.dataflow import watch
 from runner.model.swaps.merging import merge_linears
 from runner.model.swaps.norms import fuse_norms, fuse_residuals
+from runner.model.swaps.recurrent import fuse_gated_norms, fuse_gates
 from runner.model.swaps.rotary import fuse_rotary
 from runner.model.swaps.tuner import Tuner
 
@@ -19,4 +20,6 @@ def tune_for_gpu(model: nn.Module, tuner: Tuner, step: Callable[[], object]) -> 
     tuner.attempt("fused norm", partial(fuse_norms, model))
     tuner.attempt("fused rotary", partial(fuse_rotary, model))
     tuner.attempt("merged projections", lambda undo: merge_linears(model, watch(model, step), undo))
+    tuner.attempt("fused gated norm", partial(fuse_gated_norms, model))
+    tuner.attempt("fused gates", partial(fuse_gates, model, step))
     tuner.attempt("fused residual", lambda undo: fuse_residuals(watch(model, step), undo))
