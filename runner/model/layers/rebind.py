@@ -47,6 +47,13 @@ def names_reached(function: Any) -> set[str]:
     return reached
 
 
+def functions_reached(function: Any) -> dict[str, FunctionType]:
+    """The functions of its own file among `names_reached`, with their decorators."""
+    scope = inspect.unwrap(function).__globals__
+    found = {name: _local_function(scope, name) for name in names_reached(function)}
+    return {name: local for name, local in found.items() if local is not None}
+
+
 def rebound(function: Any, replacements: Mapping[str, Any]) -> Any:
     """A copy of `function` that sees `replacements`, as do the functions of its file that it calls."""
     own = inspect.unwrap(function).__globals__

@@ -19,6 +19,7 @@ from runner.kernels.cpu.memory import release_freed
 from runner.kernels.matrix import Matrix
 from runner.kernels.weights import Weights
 from runner.model.layers.experts import packed_experts
+from runner.model.layers.optional_packages import keep_out_optional_packages
 from runner.model.layers.packed import PackedEmbedding, PackedLinear
 from runner.model.layers.packer import Packer
 from runner.model.weights.lora import apply_adapter
@@ -64,6 +65,7 @@ def load_network(checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap
 
     if changed := [file.path for file in checkpoint.files if not file.is_in_place()]:
         raise ModelLoadError(f"{changed[0]} changed while it was being read; load the model again")
+    keep_out_optional_packages(model)
     release_freed()
     return model.eval().requires_grad_(False)
 
