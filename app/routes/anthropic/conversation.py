@@ -74,7 +74,8 @@ def _add_input(transcript: Transcript, message: InputMessage) -> None:
             transcript.add_result(block.tool_use_id, _result_parts(block))
         else:
             own_blocks.append(block.model_dump(exclude_unset=True))
-    if own_blocks:
+    is_empty_question = message.role == "user" and not message.content  # which still ends a reply's turn
+    if own_blocks or is_empty_question:
         transcript.add_message(message.role, _parts(own_blocks))
 
 

@@ -31,6 +31,7 @@ class Abilities:
     roles: frozenset[str]  # those that it names
     any_role: bool
     repeated_roles: bool  # two user messages in a row, and two of the assistant's
+    empty_answer: bool  # a message of the assistant's with nothing in it
     tools: bool  # together with a way to call them that we can read
     calls: bool
     several_calls: bool  # in one message
@@ -64,6 +65,7 @@ def learn_abilities(prober: Prober, *, shows_calls: bool, is_taught: bool, as_te
         roles=frozenset(re.findall(r"role\S*\s*==\s*['\"](\w+)", prober.source)),
         any_role=prober.shows([ASK, answer, say("qrole", "Qother"), ASK], "Qother"),
         repeated_roles=prober.shows([ASK, ASK, answer, answer, ASK]),
+        empty_answer=prober.shows([ASK, say("assistant", ""), ASK]),
         tools=tools,
         calls=shows_calls,
         several_calls=after_two.count(FUNCTIONS[1]) > after_one.count(FUNCTIONS[1]),

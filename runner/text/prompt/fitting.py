@@ -16,6 +16,8 @@ def fit(messages: list[Record], can: Abilities, form: CallFormat) -> list[Record
     """`form` is how the model writes a call."""
     if not can.later_system:
         messages = _one_system_message(messages)
+    if not can.empty_answer:
+        messages = messages[:1] + [message for message in messages[1:] if not _is_empty_answer(message)]
     if can.calls and not can.several_calls:
         messages = one_call_a_turn(messages)
     messages = fit_call_ids(messages, can)
@@ -36,6 +38,12 @@ def _one_system_message(messages: list[Record]) -> list[Record]:
     for message in messages[len(leading) :]:
         fitted.append(message | {"role": "user"} if message["role"] == "system" else message)
     return fitted
+
+
+def _is_empty_answer(message: Record) -> bool:
+    """As a reply that was cut short leaves in a history."""
+    has_something = message["content"] or "tool_calls" in message or "reasoning_content" in message
+    return message["role"] == "assistant" and not has_something
 
 
 def _unknown_roles_as_user(messages: list[Record], can: Abilities) -> list[Record]:

@@ -113,3 +113,8 @@ def test_a_tool_added_later_is_defined_there(ask, prompts):
 def test_a_reply_that_fills_the_context_says_so(scripted, max_tokens, reason):
     body = {"messages": [user(text("a" * 8100))], "max_tokens": max_tokens, "ignore_eos": True}
     assert scripted.http.post("/v1/messages", json=body).json()["stop_reason"] == reason
+
+
+def test_an_empty_user_message_still_ends_the_assistants_turn(ask, prompts):
+    ask([user(text("Go")), {"role": "assistant", "content": "How?"}, user()])
+    assert prompts[0].endswith("How?<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from runner import Chat, Infill, InvalidRequestError
-from tests.families import ASK, TOOLS, encoder_for, loaded, real, tool
+from tests.families import ASK, TOOLS, encoder_for, families, loaded, real, tool
 from tests.tiny import CHATML, tiny_tokenizer
 
 TINY = tiny_tokenizer()
@@ -55,6 +55,17 @@ def test_only_the_leading_system_messages_are_merged(name):
     assert rendered_by(name, given) == rendered_by(
         name, conversation([say("system", "One.\n\nTwo.")], "user")
     )
+
+
+@families()
+@pytest.mark.parametrize(
+    "between",
+    [[], [say("assistant", "")], round_trip("now")[:1], [say("assistant", "I look."), *round_trip("now")]],
+    ids=["no reply", "an empty reply", "a call with no result", "text and a call apart"],
+)
+def test_an_interrupted_turn_does_not_end_the_conversation(name, between):
+    text = rendered_by(name, Chat([*ASK, *between, say("user", "Qagain")], tools=TOOLS))
+    assert text.index("Oslo?") < text.index("Qagain")
 
 
 @pytest.mark.parametrize(
