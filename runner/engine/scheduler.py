@@ -17,9 +17,9 @@ _LOOK_AHEAD = 256  # waiting sequences that a step considers; the library may qu
 
 
 class Scheduler:
-    """Every stream gets a token, and prompts get the rest: the shortest and the oldest by turns.
+    """Each decoding stream gets a token, and chunked prefill gets the rest of the step's budget.
 
-    Short of blocks, it takes them from idle sequences, then from the one that started last.
+    Short of KV cache blocks, it evicts idle sequences, and then preempts the one that started last.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Scheduler:
         self.ran_proposer = False  # for the last plan, on a device
         self._pacer = pacer
         self._max_sequences = min(max_sequences, pacer.max_tokens, tables.layout.seats or max_sequences)
+        self._has_states = bool(tables.layout.state_slots)
         self._rope_switch = rope_switch
         self._private = private or PrivateCaches()
         self._idle: dict[Sequence, None] = {}  # hold blocks but do not run; least recently used first
@@ -53,9 +54,11 @@ class Scheduler:
         sequence.arrival = next(self._arrivals)
         self.tables.prefixes.mark_prompt(sequence)
         self.tables.rewind(sequence, sequence.first_output)
-        self.tables.rewind(sequence, self._private.resume(sequence.key, sequence.computed))
+        resumable = self._private.resume(sequence.key, sequence.computed)
+        self.tables.rewind(sequence, resumable)
         has_seat = len(self.running) + len(self.waiting) < self._max_sequences
-        if sequence.computed and sequence.pending == 1 and has_seat and not self._short_of_blocks:
+        only_decodes = sequence.computed > 0 and sequence.pending == 1
+        if only_decodes and has_seat and not self._short_of_blocks:
             # One token from a fork or a context delays nobody, so it need not wait behind prompts.
             self._start(sequence)
         else:
@@ -97,12 +100,13 @@ class Scheduler:
         Without room, or if `write` declines, it is computed when next used.
         """
         self._follow_rope(sequence)
-        if self._with_room(sequence, partial(self.tables.reserve_saved, sequence, length)):
-            self._idle[sequence] = None
-            if write(Held(length, sequence.tables, sequence.states.get(length))):
-                self.tables.publish(sequence)
-            else:
-                self._evict(sequence)
+        if not self._evict_idle_until(partial(self.tables.reserve_saved, sequence, length), sparing=sequence):
+            return
+        self._idle[sequence] = None
+        if write(Held(length, sequence.tables, sequence.states.get(length))):
+            self.tables.publish(sequence)
+        else:
+            self._evict(sequence)
 
     def uncache(self, sequence: Sequence) -> None:
         """Take whatever holds the tokens of a sequence that is not scheduled out of the prefix cache."""
@@ -110,10 +114,14 @@ class Scheduler:
         self.tables.prefixes.forget(sequence)
 
     def plan(self) -> Plan:
+        """The next step. Draft tokens are proposed only while no prompt waits."""
         self._short_of_blocks = not self._make_room()
-        streams, prompts, context = list[Sequence](), list[Sequence](), 0
+        streams: list[Sequence] = []
+        prompts: list[Sequence] = []
+        context = 0
         for sequence in self.running:
-            if (pending := sequence.pending) == 1:
+            pending = sequence.pending
+            if pending == 1:
                 streams.append(sequence)
                 context += len(sequence.tokens)
             elif pending:
@@ -122,11 +130,10 @@ class Scheduler:
         self.ran_proposer = False
         has_prompts = bool(prompts or self.waiting)
         drafts = {} if has_prompts else self._drafts(streams, budget)
-        spans = [
-            self._span(sequence, 1, drafts.get(sequence, ()))
-            for sequence in streams
-            if self._has_state_slot(sequence)
-        ]
+        spans = []
+        for sequence in streams:
+            if not self._has_states or self._find_state_slot(sequence):
+                spans.append(self._span(sequence, 1, drafts.get(sequence, ())))
         if has_prompts:
             spans += self._prefill(prompts, budget)
         return Plan(tuple(spans), tuple(self.tables.take_copies()))
@@ -157,32 +164,41 @@ class Scheduler:
             if self.tables.is_ready(sequence) or self._reserve(sequence):
                 index += 1
             else:
-                self.preemptions += 1
-                self.waiting.insert(0, self.running.pop())
-                self._evict(self.waiting[0])
+                self._preempt_youngest()
         return self.preemptions == before
 
+    def _preempt_youngest(self) -> None:
+        youngest = self.running.pop()
+        self.preemptions += 1
+        self.waiting.insert(0, youngest)
+        self._evict(youngest)
+
     def _prefill(self, prompts: list[Sequence], budget: Budget) -> list[Span]:
-        """Shortest first, unless the oldest was overtaken last time: so it gets half of the steps or more."""
+        """The prompts' chunks, shortest prompt first.
+
+        If the oldest was overtaken in the last step, it goes first in this one. So it gets half of the steps.
+        """
         queue = sorted(prompts + self.waiting[:_LOOK_AHEAD], key=attrgetter("arrival"))
         oldest = queue[0]
         if len(queue) > 1 and self._overtaken is not oldest:
-            queue.sort(key=self._uncached)
+            queue.sort(key=self._uncached_tokens)
         spans = []
         for sequence in queue:
             if not budget.tokens:
                 break
-            if sequence in prompts or self._admit(sequence, prompts):
-                if not self._has_state_slot(sequence):
-                    break
-                scored = sequence.score_from is not None
-                if width := budget.take(sequence.computed, sequence.pending, scored=scored):
-                    self.tables.prefixes.mark_partings(sequence, sequence.computed + width, queue)
-                    spans.append(self._span(sequence, width))
-        self._overtaken = None if spans and spans[0].key == oldest.key else oldest
+            if sequence not in prompts and not self._admit(sequence, prompts):
+                continue
+            if self._has_states and not self._find_state_slot(sequence):
+                break
+            width = budget.take(sequence.computed, sequence.pending, scored=sequence.score_from is not None)
+            if width:
+                self.tables.prefixes.mark_branch_points(sequence, sequence.computed + width, queue)
+                spans.append(self._span(sequence, width))
+        oldest_went_first = bool(spans) and spans[0].key == oldest.key
+        self._overtaken = None if oldest_went_first else oldest
         return spans
 
-    def _uncached(self, sequence: Sequence) -> int:
+    def _uncached_tokens(self, sequence: Sequence) -> int:
         """The tokens that are left to compute for it."""
         if sequence.computed:
             return sequence.pending
@@ -194,7 +210,7 @@ class Scheduler:
             return False
         self._follow_rope(sequence)
         if not sequence.computed:
-            if self.tables.prefixes.awaits(sequence, prompts):
+            if self.tables.prefixes.should_wait(sequence, prompts):
                 return False  # before long, that part of its prompt is in the cache
             self.tables.adopt_prefix(sequence)
         # A spare block for each neighbour, or the newcomer would be preempted at their next token.
@@ -215,21 +231,20 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
 
     def _reserve(self, sequence: Sequence, neighbours: int = 0) -> bool:
-        length = len(sequence.tokens)
-        return self._with_room(sequence, lambda: self.tables.reserve(sequence, length, neighbours=neighbours))
+        reserve = partial(self.tables.reserve, sequence, len(sequence.tokens), neighbours=neighbours)
+        return self._evict_idle_until(reserve, sparing=sequence)
 
-    def _has_state_slot(self, sequence: Sequence) -> bool:
+    def _find_state_slot(self, sequence: Sequence) -> bool:
         """Whether its next span has somewhere to write its recurrent state. If not, it sits this step out.
 
         There are more slots than seats, so at least one sequence in each step gets a new slot.
         """
-        if not self.tables.layout.state_slots:
-            return True
-        return self._with_room(sequence, partial(self.tables.states.has_room, sequence))
+        return self._evict_idle_until(partial(self.tables.states.has_room, sequence), sparing=sequence)
 
-    def _with_room(self, sequence: Sequence, reserve: Callable[[], bool]) -> bool:
-        while not reserve():
-            idle = next((other for other in self._idle if other is not sequence), None)
+    def _evict_idle_until(self, succeeds: Callable[[], bool], *, sparing: Sequence) -> bool:
+        """Least recently used first. False if it still fails when none is left."""
+        while not succeeds():
+            idle = next((other for other in self._idle if other is not sparing), None)
             if idle is None:
                 return False
             self._evict(idle)
@@ -250,21 +265,25 @@ class Scheduler:
             self.tables.prefixes.mark_prompt(sequence)
 
     def _drafts(self, streams: list[Sequence], budget: Budget) -> Drafts:
+        """Draft tokens for speculative decoding, for the streams that have room for them."""
         drafts: Drafts = {}
-        if not (proposers := [each for each in self._proposers if each.may_propose(budget)]):
+        proposers = [proposer for proposer in self._proposers if proposer.may_propose(budget)]
+        if not proposers:
             return drafts
-        offers = {sequence: most for sequence in streams if (most := self._most_drafts(sequence)) > 0}
+        limits = {sequence: self._most_drafts(sequence) for sequence in streams}
+        offers = {sequence: most for sequence, most in limits.items() if most > 0}
         for proposer in proposers:
             for sequence, tokens in proposer.propose(offers, budget).items():
                 del offers[sequence]
                 if self.tables.reserve(sequence, len(sequence.tokens) + len(tokens), neighbours=len(streams)):
-                    drafts[sequence], self._proposed_by[sequence.key] = tokens, proposer
+                    drafts[sequence] = tokens
+                    self._proposed_by[sequence.key] = proposer
                     budget.tokens -= len(tokens)
             self.ran_proposer |= proposer.is_running
         return drafts
 
     def _most_drafts(self, sequence: Sequence) -> int:
-        if sequence.score_from is not None or self.tables.layout.state_slots:
+        if sequence.score_from is not None or self._has_states:
             return 0  # A recurrent state could not go back to before a draft that is rejected.
         end = sequence.max_length - 1
         if self._rope_switch is not None and not sequence.long_rope:
@@ -274,10 +293,10 @@ class Scheduler:
     def _span(self, sequence: Sequence, width: int, drafts: tuple[int, ...] = ()) -> Span:
         start, stop, tokens = sequence.computed, sequence.computed + width, sequence.tokens
         outputs = max(0, stop - max(start, sequence.first_output)) + len(drafts)
-        states = self.tables.state_slots(sequence, stop)
-        request_inputs = sequence.request_inputs and sequence.request_inputs.between(
-            start, stop + len(drafts)
-        )
+        states = self.tables.states.plan(sequence, stop) if self._has_states else None
+        request_inputs = sequence.request_inputs
+        if request_inputs is not None:
+            request_inputs = request_inputs.between(start, stop + len(drafts))
         return Span(
             sequence.key,
             start,

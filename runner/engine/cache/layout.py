@@ -16,7 +16,9 @@ class Window(NamedTuple):
     chunked: bool = False
 
     def first_seen(self, position: int) -> int:
-        return position - position % self.size if self.chunked else max(0, position + 1 - self.size)
+        if self.chunked:
+            return position - position % self.size
+        return max(0, position + 1 - self.size)
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,18 @@ class CacheLayout:
         return window.first_seen(position) // self.block_size if window else 0
 
     def first_kept(self, group: int, position: int) -> int:
-        return self.first_needed(group, max(0, position // self.block_size - _WINDOW_SLACK) * self.block_size)
+        """The first block of a group's table that a sequence at `position` still holds."""
+        lagging_blocks = max(0, position // self.block_size - _WINDOW_SLACK)
+        return self.first_needed(group, lagging_blocks * self.block_size)
 
     def most_held(self, length: int, step_tokens: int = 1) -> int:
         """The most blocks that a sequence holds on its way to `length`, in steps of that size."""
         slack = (_WINDOW_SLACK + 2) * self.block_size  # with a part of a block at each end
-        reaches = (min(length, each.size + slack + step_tokens) if each else length for each in self.windows)
-        return sum(map(self.blocks_for, reaches))
+        blocks = 0
+        for window in self.windows:
+            tokens = length if window is None else min(length, window.size + slack + step_tokens)
+            blocks += self.blocks_for(tokens)
+        return blocks
 
     def longest(self, limit: int) -> int:
         """The longest sequence, up to `limit`, that fits."""
@@ -66,7 +73,8 @@ class CacheLayout:
 
     def tokens(self, length: int) -> int:
         """How many tokens fit, in sequences of `length`. Without windows the length makes no difference."""
-        return self.blocks * self.blocks_for(length) // self.most_held(length) * self.block_size
+        full_blocks = self.blocks * self.blocks_for(length) // self.most_held(length)
+        return full_blocks * self.block_size
 
 
 class Table(NamedTuple):
@@ -80,6 +88,7 @@ class Table(NamedTuple):
         return self.first + len(self.blocks)
 
     def between(self, first: int, end: int) -> tuple[int, ...]:
+        """Those that it has of the sequence's blocks from number `first` up to number `end`."""
         return self.blocks[max(0, first - self.first) : max(0, end - self.first)]
 
 

@@ -29,6 +29,7 @@ class BlockPool:
         return block in self._hashes
 
     def allocate(self) -> int:
+        """A blank block if there is one, or else the least recently used of the prefix cache."""
         block = self._blank.pop() if self._blank else next(iter(self._cached))
         self.hold([block])
         self.forget_hash(block)
@@ -51,7 +52,7 @@ class BlockPool:
                 self._blank.append(block)
 
     def set_hash(self, block: int, block_hash: Hashable) -> None:
-        """Make a full block findable, in place of a twin that nobody holds and so would be reused sooner."""
+        """Make a full block findable. It replaces an equal one that nobody holds, since it lasts longer."""
         if self._by_hash.get(block_hash) in self._cached:
             self.forget(block_hash)
         if block_hash not in self._by_hash and block not in self._hashes:
@@ -60,11 +61,13 @@ class BlockPool:
 
     def demote(self, block_hash: Hashable) -> None:
         """If nobody holds that block, reuse it before all other cached ones."""
-        if (block := self._by_hash.get(block_hash)) is not None and block in self._cached:
+        block = self._by_hash.get(block_hash)
+        if block is not None and block in self._cached:
             self._cached.move_to_end(block, last=False)
 
     def forget(self, block_hash: Hashable) -> None:
-        if (block := self._by_hash.get(block_hash)) is not None:
+        block = self._by_hash.get(block_hash)
+        if block is not None:
             self.forget_hash(block)
 
     def forget_hash(self, block: int) -> None:

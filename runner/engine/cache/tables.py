@@ -20,7 +20,7 @@ class BlockTables:
         self._copies: list[tuple[int, int]] = []
 
     def adopt_prefix(self, sequence: Sequence) -> None:
-        """Give a sequence that holds nothing the longest cached prefix whose logits it can spare."""
+        """Give a sequence that holds nothing its longest cached prefix before the first logits it wants."""
         self._take(sequence, self.prefixes.find(sequence, sequence.first_output))
 
     def is_ready(self, sequence: Sequence) -> bool:
@@ -29,25 +29,23 @@ class BlockTables:
         return length == sequence.computed or length <= sequence.writable
 
     def reserve(self, sequence: Sequence, length: int, *, neighbours: int = 0) -> bool:
-        """Make room for its next step towards `length`, if that many neighbours can still grow by a block.
+        """Take the blocks for its next step towards `length`, if that many neighbours can still grow by one.
 
         Full attention takes all its blocks at once, and a window those of one step.
         """
+        if length <= sequence.writable and not neighbours:
+            return True
         layout = self.layout
-        if length > sequence.writable or neighbours:
-            self._leave_windows(sequence)
-            step_end = min(length, sequence.computed + layout.step_tokens)
-            ends = [layout.blocks_for(step_end if window else length) for window in layout.windows]
-            spare = neighbours * len(ends)
-            if neighbours and step_end < length:  # it should not start what it has no room to finish
-                held = sum(
-                    max(end, table.end) - table.first
-                    for end, table in zip(ends, self._tables(sequence), strict=True)
-                )
-                spare += max(0, layout.most_held(length, layout.step_tokens) - held)
-            if not self._grow(sequence, ends, spare):
-                return False
-        return True
+        self._slide_windows(sequence)
+        step_end = min(length, sequence.computed + layout.step_tokens)
+        ends = [layout.blocks_for(step_end if window else length) for window in layout.windows]
+        spare = neighbours * len(ends)
+        if neighbours and step_end < length:  # it should not start what it has no room to finish
+            held = 0
+            for end, table in zip(ends, self._tables(sequence), strict=True):
+                held += max(end, table.end) - table.first
+            spare += max(0, layout.most_held(length, layout.step_tokens) - held)
+        return self._grow(sequence, ends, spare)
 
     def reserve_saved(self, sequence: Sequence, length: int) -> bool:
         """Give a sequence that holds nothing the room for a saved cache of its first `length` tokens."""
@@ -55,10 +53,9 @@ class BlockTables:
         if layout.state_slots and not self.states.pool.free:
             return False
         boundary = min(length, sequence.first_output) // self.block_size * self.block_size
-        sequence.tables = tuple(
-            Table(first=layout.first_needed(group, boundary)) for group in range(len(layout.windows))
-        )
-        if not self._grow(sequence, [layout.blocks_for(length)] * len(layout.windows), 0):
+        groups = range(len(layout.windows))
+        sequence.tables = tuple(Table(first=layout.first_needed(group, boundary)) for group in groups)
+        if not self._grow(sequence, [layout.blocks_for(length)] * len(groups), spare=0):
             sequence.tables = ()
             return False
         self.prefixes.mark_prompt(sequence)
@@ -73,8 +70,9 @@ class BlockTables:
             return Held(sequence.computed, sequence.tables)
         # A block boundary is better, because other sequences can then go on from there too.
         count = self.prefixes.hashed(sequence, sequence.computed - 1)
-        if count and (slot := self.states.find(sequence.block_hashes[count - 1])) is not None:
-            return Held(count * self.block_size, sequence.tables, slot)
+        checkpoint = self.states.find(sequence.block_hashes[count - 1]) if count else None
+        if checkpoint is not None:
+            return Held(count * self.block_size, sequence.tables, checkpoint)
         length = self._resumable(sequence, sequence.computed - 1)
         return Held(length, sequence.tables, sequence.states.get(length))
 
@@ -83,9 +81,6 @@ class BlockTables:
         copies, self._copies = self._copies, []
         return copies
 
-    def state_slots(self, sequence: Sequence, stop: int) -> StateSlots | None:
-        return self.states.plan(sequence, stop) if self.layout.state_slots else None
-
     def advance(self, sequence: Sequence, stop: int, slots: StateSlots | None) -> None:
         sequence.computed = stop
         if slots:
@@ -93,28 +88,31 @@ class BlockTables:
         self.publish(sequence)
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer its newly filled blocks to later sequences."""
-        if sequence.computed // self.block_size > sequence.published:
-            count = self.prefixes.hashed(sequence, min(sequence.computed, sequence.known))
-            for group, table in enumerate(sequence.tables):
-                for index in range(max(sequence.published, table.first), count):
-                    self.pool.set_hash(
-                        table.blocks[index - table.first], (group, sequence.block_hashes[index])
-                    )
-            if sequence.states and count > sequence.published:
-                self.states.publish(sequence, count)
-            sequence.published = count
+        """Offer its newly filled blocks, and its state after them, to the prefix cache."""
+        if sequence.computed // self.block_size <= sequence.published:
+            return
+        count = self.prefixes.hashed(sequence, min(sequence.computed, sequence.known))
+        for group, table in enumerate(sequence.tables):
+            for index in range(max(sequence.published, table.first), count):
+                block = table.blocks[index - table.first]
+                self.pool.set_hash(block, (group, sequence.block_hashes[index]))
+        if sequence.states and count > sequence.published:
+            self.states.publish(sequence, count)
+        sequence.published = count
 
     def share(self, parent: Sequence, child: Sequence) -> None:
         """Let `child`, which holds nothing and begins with the same tokens, use what `parent` computed."""
-        # Where blocks only count memory, the child's copy will need a count of its own.
+        # The padded backend's blocks only count memory, and there the child's copy needs blocks of its own.
         if self._share_prefixes:
             end = self.layout.blocks_for(parent.computed)
             self._hold(child, tuple(Table(table.between(0, end), table.first) for table in parent.tables))
-        self.states.take(child, {at: slot for at, slot in parent.states.items() if at <= parent.computed})
-        child.block_hashes, child.checkpoints = list(parent.block_hashes), set(parent.checkpoints)
-        child.computed, child.published, child.long_rope = parent.computed, parent.published, parent.long_rope
-        parent.writable = 0
+        self.states.take(child, {at: state for at, state in parent.states.items() if at <= parent.computed})
+        child.block_hashes = list(parent.block_hashes)
+        child.checkpoints = set(parent.checkpoints)
+        child.computed = parent.computed
+        child.published = parent.published
+        child.long_rope = parent.long_rope
+        parent.writable = 0  # its last block is shared now, and must be copied before it is written
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         """Forget what was computed from position `length` on.
@@ -124,11 +122,13 @@ class BlockTables:
         """
         length = min(sequence.computed, length)
         own = self._resumable(sequence, length)
-        if own < length and (cached := self.prefixes.find(sequence, length)).length > own:
-            self._cut(sequence, 0)
-            self._take(sequence, cached)
-        else:
-            self._cut(sequence, own)
+        if own < length:
+            cached = self.prefixes.find(sequence, length)
+            if cached.length > own:
+                self._cut(sequence, 0)
+                self._take(sequence, cached)
+                return
+        self._cut(sequence, own)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         del sequence.tokens[length:]
@@ -140,26 +140,26 @@ class BlockTables:
         return sequence.tables or (Table(),) * len(self.layout.windows)
 
     def _resumable(self, sequence: Sequence, length: int) -> int:
+        """The latest position, up to `length`, from which it can go on with what it holds itself."""
         if self.layout.state_slots:
             length = max((position for position in sequence.states if position <= length), default=0)
-        left = (
-            table.first > self.layout.first_needed(group, length)
-            for group, table in enumerate(sequence.tables)
-        )
-        return 0 if any(left) else length
+        for group, table in enumerate(sequence.tables):
+            if table.first > self.layout.first_needed(group, length):
+                return 0  # the window has slid past
+        return length
 
     def _cut(self, sequence: Sequence, length: int) -> None:
+        """Release all that it holds past `length`."""
         end = self.layout.blocks_for(length)
-        # Position by position, so that all groups of a prefix outlast its tail.
-        dropped = [
-            (index, block)
-            for table in sequence.tables
-            for index, block in enumerate(table.between(end, table.end), max(end, table.first))
-        ]
+        dropped: list[tuple[int, int]] = []
+        for table in sequence.tables:
+            dropped += enumerate(table.between(end, table.end), start=max(end, table.first))
+        # In the order of their positions, so that all groups of a prefix outlast its tail.
         self.pool.release([block for _, block in sorted(dropped)])
-        sequence.tables = tuple(
-            Table(table.between(0, end), table.first) for table in sequence.tables if length
-        )
+        if length:
+            sequence.tables = tuple(Table(table.between(0, end), table.first) for table in sequence.tables)
+        else:
+            sequence.tables = ()
         sequence.computed, sequence.writable = length, 0
         sequence.published = min(sequence.published, length // self.block_size)
         self.states.rewind(sequence)
@@ -174,43 +174,46 @@ class BlockTables:
         for table in tables:
             self.pool.hold(table.blocks)
 
-    def _leave_windows(self, sequence: Sequence) -> None:
+    def _slide_windows(self, sequence: Sequence) -> None:
+        """Release the blocks that its windows have left. Those that no checkpoint needs are reused first."""
         tables = list(sequence.tables)
         for group, table in enumerate(tables):
-            if (first := self.layout.first_kept(group, sequence.computed)) > table.first:
-                self.pool.release(table.between(0, first))
-                tables[group] = Table(table.between(first, table.end), first)
-                for index in range(table.first, min(first, sequence.published)):
-                    if not self.prefixes.is_wanted(sequence, group, index):
-                        self.pool.demote((group, sequence.block_hashes[index]))
+            first = self.layout.first_kept(group, sequence.computed)
+            if first <= table.first:
+                continue
+            self.pool.release(table.between(0, first))
+            tables[group] = Table(table.between(first, table.end), first)
+            for index in range(table.first, min(first, sequence.published)):
+                if not self.prefixes.checkpoint_needs(sequence, group, index):
+                    self.pool.demote((group, sequence.block_hashes[index]))
         sequence.tables = tuple(tables)
 
     def _grow(self, sequence: Sequence, ends: list[int], spare: int) -> bool:
-        """Make each table writable from `computed` up to its end, or change nothing."""
-        tables, index = self._tables(sequence), sequence.computed // self.block_size
+        """Make each table writable from `computed` to its end, if `spare` blocks stay free."""
+        tables = self._tables(sequence)
+        current = sequence.computed // self.block_size  # the block that its next token goes to
         missing = [max(0, end - table.end) for end, table in zip(ends, tables, strict=True)]
-        begun = (block for table in tables for block in table.between(index, index + 1))
-        if sum(missing) + sum(self.pool.holders(block) > 1 for block in begun) + spare > self.pool.free:
+        current_blocks = [block for table in tables for block in table.between(current, current + 1)]
+        copies = sum(self.pool.holders(block) > 1 for block in current_blocks)
+        if sum(missing) + copies + spare > self.pool.free:
             return False
-        sequence.tables = tuple(
-            Table(
-                (
-                    *table.between(0, index),
-                    *map(self._own, table.between(index, index + 1)),
-                    *table.between(index + 1, table.end),
-                    *(self.pool.allocate() for _ in range(count)),
-                ),
-                table.first,
-            )
-            for table, count in zip(tables, missing, strict=True)
-        )
-        sequence.writable = min(table.end for table in sequence.tables) * self.block_size
+        grown = []
+        for table, count in zip(tables, missing, strict=True):
+            blocks = list(table.between(0, current))
+            blocks += map(self._copy_on_write, table.between(current, current + 1))
+            blocks += table.between(current + 1, table.end)
+            blocks += (self.pool.allocate() for _ in range(count))
+            grown.append(Table(tuple(blocks), table.first))
+        sequence.tables = tuple(grown)
+        sequence.writable = min(table.end for table in grown) * self.block_size
         return True
 
-    def _own(self, block: int) -> int:
+    def _copy_on_write(self, block: int) -> int:
+        """The block itself if nobody else holds it, and otherwise a copy."""
         if self.pool.holders(block) == 1:
             self.pool.forget_hash(block)  # a truncated sequence writes into a block that was once full
             return block
-        self._copies.append((block, copy := self.pool.allocate()))
+        copy = self.pool.allocate()
+        self._copies.append((block, copy))
         self.pool.release([block])
         return copy
