@@ -77,7 +77,7 @@ def peer(spec: str, args: argparse.Namespace) -> Contender:
     if "{port}" in place:
         return Contender(name, args.workloads, command=shlex.split(place.replace("{model}", args.model)))
     if spec == "threads":
-        script = str(Path(__file__).with_name("thread_per_request.py"))
+        script = str(Path(__file__).parent / "bench" / "thread_per_request.py")
         few = [name for name in args.workloads if name in ("solo", "five")]  # A crowd would take an hour.
         return Contender(name, few, command=[args.peer_python, script, args.model, "{port}", args.peer_dtype])
     if spec == "transformers":

@@ -20,10 +20,10 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from dev.bench.timing import fixed_length, in_turn
 from dev.compare_peers import WORKLOADS, Contender, measure
 from dev.results import Check, conclude, print_table, say
 from dev.servers import REFERENCE_MODEL, worker
-from dev.timing import fixed_length, in_turn
 from runner import LLMPipeline
 
 MODES = ("none", "int8", "int4", "nf4")

@@ -12,9 +12,9 @@ from app.bench.summary import summarize
 from app.bench.workload import Workload
 from app.client.session import connect
 from app.client.target import Target
+from dev.bench.timing import fixed_length, seconds
 from dev.results import print_table
 from dev.servers import REFERENCE_MODEL, worker
-from dev.timing import fixed_length, seconds
 from runner import LLMPipeline
 
 STREAMS, NEW_TOKENS, CACHE_BYTES = 128, 64, 10**9

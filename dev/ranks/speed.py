@@ -8,8 +8,8 @@ from functools import partial
 
 import psutil
 
+from dev.bench.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
 from dev.results import Check, conclude, print_table, say
-from dev.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
 from runner import LLMPipeline
 
 _GIB = 2**30

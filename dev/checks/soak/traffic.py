@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 from app.bench.workload import words
 from app.client.records import Body
-from dev.neighbours.cases import AMBIGUOUS, large_schema, near_misses
+from dev.checks.neighbours.cases import AMBIGUOUS, large_schema, near_misses
 
 CAPACITY = 16
 CONTEXT = 1024
@@ -114,7 +114,7 @@ def _form(rng: random.Random) -> Ask:
 
 
 def _costly(rng: random.Random) -> Ask:
-    """The inputs of `dev.neighbours`, cut to this context."""
+    """The inputs of `dev.checks.neighbours`, cut to this context."""
     if rng.random() < 0.1:
         many: list[list[int]] = [[]] * 10**6
         places: list[Body] = [{"unused": many}, {"messages": [{"role": "user", "content": many}]}]

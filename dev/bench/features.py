@@ -1,7 +1,7 @@
 """What each feature of the library costs or saves, as a ratio from one run.
 
-python -m dev.feature_speed
-python -m dev.feature_speed sampling guessing --rounds 9
+python -m dev.bench.features
+python -m dev.bench.features sampling guessing --rounds 9
 """
 
 import argparse
@@ -16,9 +16,9 @@ from statistics import mean, quantiles
 
 import psutil
 
+from dev.bench.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
 from dev.results import print_table, say
 from dev.servers import REFERENCE_MODEL
-from dev.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
 from runner import LLMPipeline, Prompt
 
 Rows = Iterator[tuple[str, float, float, str]]  # what, its figure, the figure it is set against, their unit

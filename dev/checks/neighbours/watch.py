@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from app.client.records import Body
-from dev.neighbours.cases import COMPLETIONS, completion
+from dev.checks.neighbours.cases import COMPLETIONS, completion
 from dev.servers import Server
 
 _LEAST_SECONDS = 1.0  # a shorter window would hold too few of the stream's writes

@@ -1,8 +1,8 @@
 """Run a steady stream beside each costly request, and beside the largest request that each limit allows.
 
-    python -m dev.neighbours                  a tiny model with SmolLM2's tokenizer
-    python -m dev.neighbours --model MODEL
-    python -m dev.neighbours --only grammar   the cases whose names hold that word
+    python -m dev.checks.neighbours                  a tiny model with SmolLM2's tokenizer
+    python -m dev.checks.neighbours --model MODEL
+    python -m dev.checks.neighbours --only grammar   the cases whose names hold that word
 
 A tiny model is the harder test: as on a GPU, its speed is set by the host's work. Each case is compared with
 plain requests for as many tokens, and then sent again at ten times the size.
@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from app.client.records import Body
-from dev.neighbours.cases import (
+from dev.checks.neighbours.cases import (
     CHAT,
     COMPLETIONS,
     CONTEXT,
@@ -28,7 +28,7 @@ from dev.neighbours.cases import (
     completion,
     large_schema,
 )
-from dev.neighbours.watch import Seen, send, watch
+from dev.checks.neighbours.watch import Seen, send, watch
 from dev.results import print_table, say
 from dev.servers import REFERENCE_MODEL, Server, save_tiny_model, worker
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Time single steps of a model on the CPU, beside the limits of its memory and arithmetic."""
 
 import argparse
