@@ -33,11 +33,11 @@ def tool(name, required=(), strict=None, **properties):
 TOOLS = [tool("weather", ["city"], city={"type": "string"}, days={"type": "integer"}), tool("now")]
 
 
-def _family(calls, call, thought=("", ""), prompt="", **more):
+def _family(calls, call, thought=("", ""), prompt="", answer="{{ m.content }}", **more):
     """In `calls`, EACH loops over the calls `c`, and PAIRS over one's keys `k` and values `v`, until END."""
     calls = calls.replace("EACH", "{% for c in cs %}{% set f = c.function %}").replace("END", "{% endfor %}")
     calls = calls.replace("PAIRS", "{% for k, v in f.arguments.items() %}").replace("NAME", "{{ f.name }}")
-    calls = calls.replace("RAW", "{{ v if v is string else v | tojson }}")
+    calls = calls.replace("VALUE", "{{ v if v is string else v | tojson }}")
     calls = calls.replace("JSON", "{{ f.arguments | tojson }}").replace(
         "COMMA", "{{ ', ' if not loop.last else '' }}"
     )
@@ -47,13 +47,15 @@ def _family(calls, call, thought=("", ""), prompt="", **more):
     template = (
         "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role + ':' }}"
-        + (thinking if thought[0] else "")
-        + "{{ m.content }}"
-        "{% if m.tool_calls %}{% set cs = m.tool_calls %}" + calls + "{% endif %}<|im_end|>{% endfor %}"
+        + (thinking if thought[1] else "")
+        + answer
+        + "{% if m.tool_calls %}{% set cs = m.tool_calls %}"
+        + calls
+        + "{% endif %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant:" + prompt + "{% endif %}"
     )
     family = {"template": template, "ends": ["<|im_end|>"], "special": [], "call": call}
-    return family | ({"thought": "Two and two.".join(thought) + "It is 4."} if thought[0] else {}) | more
+    return family | ({"thought": "Two and two.".join(thought) + "It is 4."} if thought[1] else {}) | more
 
 
 INVENTED = {
@@ -78,7 +80,7 @@ INVENTED = {
     ),
     "attributes": _family(
         '<calls>EACH<invoke name="NAME">PAIRS<arg key="{{ k }}" text="{{ (v is string) | tojson }}">'
-        "RAW</arg>END</invoke>END</calls>",
+        "VALUE</arg>END</invoke>END</calls>",
         '<calls><invoke name="weather"><arg key="city" text="true">Oslo</arg>'
         '<arg key="days" text="false">2</arg></invoke></calls>',
         thought=("<ponder>", "</ponder>"),
@@ -89,11 +91,11 @@ INVENTED = {
     )
     | {"thought": "Two and two.</ponder>It is 4."},
     "elements": _family(
-        "EACH<use:NAME>PAIRS<{{ k }}>RAW</{{ k }}>END</use:NAME>END",
+        "EACH<use:NAME>PAIRS<{{ k }}>VALUE</{{ k }}>END</use:NAME>END",
         "<use:weather><city>Oslo</city><days>2</days></use:weather>",
     ),
     "lines": _family(
-        "EACH@@call NAME{{ '\\n' }}PAIRS- {{ k }}: RAW{{ '\\n' }}END@@end{{ '\\n' }}END",
+        "EACH@@call NAME{{ '\\n' }}PAIRS- {{ k }}: VALUE{{ '\\n' }}END@@end{{ '\\n' }}END",
         "@@call weather\n- city: Oslo\n- days: 2\n@@end\n",
     ),
     "python": _family(
@@ -107,6 +109,38 @@ INVENTED = {
         "<|f|>weather{city:<|q|>Oslo<|q|>, days:2}<|/f|>",
         special=["<|f|>", "<|/f|>", "<|q|>"],
     ),
+    "verbatim_quotes": _family(
+        "<|go|>[EACHNAME(PAIRS{{ k }}={% if v is string %}'{{ v }}'{% else %}{{ v }}{% endif %}"
+        "COMMAEND)COMMAEND]<|stop|>",
+        "<|go|>[weather(city='Oslo', days=2)]<|stop|>",
+        special=["<|go|>", "<|stop|>"],
+    ),
+    "wrapped": _family(
+        "EACH<do NAME>PAIRS<arg {{ k }}>"
+        "{% if v is string and '&' in v %}[RAW]{{ v }}[/RAW]{% else %}VALUE{% endif %}</arg>END</do>END",
+        "\nSo, my answer:\n<do weather><arg city>Oslo</arg><arg days>2</arg></do>",
+        thought=("", "\nSo, my answer:\n"),
+        prompt="Let me think.\n",
+        special=["[RAW]", "[/RAW]"],
+    ),
+    "entities": _family(
+        "EACH<do NAME>PAIRS<arg {{ k }}>{{ v | e if v is string else v | tojson }}</arg>END</do>END",
+        "<do weather><arg city>Oslo</arg><arg days>2</arg></do>",
+    ),
+    "nested": _family(
+        "{% macro xml(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>{{ xml(x) }}</{{ k }}>END"
+        "{% elif v is iterable and v is not string %}{% for x in v %}<li>{{ xml(x) }}</li>END"
+        "{% else %}VALUE{% endif %}{% endmacro %}EACH<use:NAME>{{ xml(f.arguments) }}</use:NAME>END",
+        "<use:weather><city>Oslo</city><days>2</days></use:weather>",
+    ),
+    "parts": _family(
+        "<|calls|>EACH<|call|>NAME JSONEND",
+        '<|calls|><|call|>weather {"city": "Oslo", "days": 2}',
+        thought=("<|aside|>", "<|over|><|im_start|>assistant:"),
+        answer="{% if m.role == 'assistant' and not m.tool_calls %}<|aloud|>{% endif %}{{ m.content }}",
+        special=["<|aside|>", "<|over|>", "<|aloud|>", "<|calls|>", "<|call|>"],
+    )
+    | {"thought": "<|aside|>Two and two.<|over|><|im_start|>assistant:<|aloud|>It is 4."},
 }
 
 
@@ -124,15 +158,11 @@ def _with_templates(table, folder):
 
 FAMILIES = INVENTED | _real()
 _ABSENT = pytest.mark.skip(reason="CHAT_TEMPLATES names no folder of the makers' templates")
-_MISREAD = dict.fromkeys(
-    ["apriel1.6", "minicpm5", "minimax-m3", "solar-open"], pytest.mark.xfail(reason="misread", strict=False)
-)
 
 
 def families(key="template"):
     """Run a test for each family that has `key`."""
     names = [name for name, family in FAMILIES.items() if key in family]
-    names = [pytest.param(name, marks=_MISREAD.get(name, ())) for name in names]
     return pytest.mark.parametrize(
         "name", names + [pytest.param("real", marks=_ABSENT)] * (FAMILIES == INVENTED)
     )

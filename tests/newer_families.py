@@ -80,6 +80,7 @@ NEWER = {
         "added": ["<mm:think>", "</mm:think>", "<tool_call>", "</tool_call>"],
         "call": f'</mm:think>{_M3}<tool_call>\n{_M3}<invoke name="weather">{_M3}<city>Oslo{_M3}</city>'
         f"{_M3}<days>2{_M3}</days>{_M3}</invoke>\n{_M3}</tool_call>",
+        "drops_nulls": True,
         "thought": "<mm:think>Two and two.</mm:think>It is 4.",
     },
     "seed-oss": {

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from runner.text.learning.probes import CALL_IDS, FUNCTIONS, KEYS, NUMBERS, TEXTS
+from runner.text.learning.probes import CALL_IDS, FUNCTIONS, KEYS, NUMBERS, TEXTS, gaps_around
+from runner.text.learning.values import with_escapes, with_nesting
 from runner.text.markup import ARGUMENTS, ID, INDEX, KEY, NAME, shared_end, shared_start
 from runner.text.reply.format import ReplyFormat
 from runner.text.reply.parser import ReplyParser
@@ -14,9 +15,13 @@ from runner.text.tools.formats import CallFormat, Pairs
 
 Writer = Callable[..., str]  # gives the text of a call with each of the arguments that it is given
 
-_TEXTS, _NUMBERS = dict(zip(KEYS, TEXTS, strict=True)), dict(zip(KEYS, NUMBERS, strict=True))
+# A format is learnt from the first two, and must then read the samples.
+_TEXT_ARGUMENTS = dict(zip(KEYS, TEXTS, strict=True))
+_NUMBER_ARGUMENTS = dict(zip(KEYS, NUMBERS, strict=True))
 SAMPLES: tuple[Mapping[str, Any], ...] = ({KEYS[0]: "Two words", KEYS[1]: [1.5]}, {KEYS[0]: "12"})
 _SAMPLE_TYPES = {name: {KEYS[0]: ["string"], KEYS[1]: ["array"]} for name in FUNCTIONS}
+
+_SMALL_NUMBER = re.compile(r"(?<![^\W_])[012](?![^\W_])")  # with no letter or digit beside it
 
 
 def learn_calls(write: Writer) -> CallFormat | None:
@@ -25,30 +30,30 @@ def learn_calls(write: Writer) -> CallFormat | None:
         form = _learn(write)
     except ValueError:  # a part is missing, or they are not in an order that we can read
         return None
-    text = write(*SAMPLES[: 1 if form.separator is None else 2])
-    return form if reads(form, text, 1 if form.separator is None else 2) else None
+    samples = SAMPLES[:1] if form.separator is None else SAMPLES
+    expected = list(zip(FUNCTIONS, samples, strict=False))
+    return form if _calls_in(write(*samples), form) == expected else None
 
 
-def reads(form: CallFormat, text: str, count: int) -> bool:
-    """Whether `text`, in `form`, is exactly the first `count` of the sample calls."""
+def _calls_in(text: str, form: CallFormat) -> list[tuple[str, Any]] | None:
+    """The name and arguments of each call. None if `text` holds anything else."""
     parsed = ReplyParser(ReplyFormat(calls=(form,), tools=_SAMPLE_TYPES)).feed(text, last=True)
+    if parsed.text:
+        return None
     try:
-        found = [(call.name, json.loads(call.arguments)) for call in parsed.tool_calls]
+        return [(call.name, json.loads(call.arguments)) for call in parsed.tool_calls]
     except ValueError:
-        return False
-    return not parsed.text and found == list(zip(FUNCTIONS, SAMPLES, strict=True))[:count]
+        return None
 
 
 def _learn(write: Writer) -> CallFormat:
-    one, two = write(_TEXTS), write(_TEXTS, _TEXTS)
-    if any(_objects(one, lambda value: value == _TEXTS)):
-        opener, call, closer = _split_json(one)
-        separator = None
-        if all(name in two for name in FUNCTIONS):
-            separator = _split_json(_split_json(two)[2], FUNCTIONS[1])[0]
-        form = CallFormat(opener=opener, call=call, separator=separator, closer=closer)
+    one_call = write(_TEXT_ARGUMENTS)
+    two_calls = write(_TEXT_ARGUMENTS, _TEXT_ARGUMENTS)
+    has_several = all(name in two_calls for name in FUNCTIONS)
+    if any(_json_objects(one_call, _is_arguments)):
+        form = _learn_json(one_call, two_calls if has_several else None)
     else:
-        form = _learn_pairs(write, one, two)
+        form = _learn_pairs(write, has_several)
     return replace(
         form,
         opener=_with_slots(form.opener),
@@ -59,17 +64,34 @@ def _learn(write: Writer) -> CallFormat:
     )
 
 
-def _split_json(text: str, name: str = FUNCTIONS[0]) -> tuple[str, str, str]:
-    """The text before the first call, that call with a slot for its arguments, and the text after it."""
-    start, end = next(_objects(text, lambda value: value == _TEXTS), (-1, -1))
-    holders = _objects(text, lambda value: name in value.values() and _TEXTS in value.values())
-    first, last = next(holders, (text.index(name), end))
-    if not first < start:
+def _learn_json(one_call: str, two_calls: str | None) -> CallFormat:
+    opener, call, closer = _split_json(one_call, FUNCTIONS[0])
+    separator = None
+    if two_calls is not None:
+        _, _, after_first = _split_json(two_calls, FUNCTIONS[0])
+        separator, _, _ = _split_json(after_first, FUNCTIONS[1])
+    return CallFormat(opener=opener, call=call, separator=separator, closer=closer)
+
+
+def _split_json(text: str, name: str) -> tuple[str, str, str]:
+    """The text before the call to `name`, that call with a slot for its arguments, and the text after it."""
+
+    def is_call(value: dict[str, Any]) -> bool:
+        return name in value.values() and _TEXT_ARGUMENTS in value.values()
+
+    arguments_start, arguments_end = next(_json_objects(text, _is_arguments), (-1, -1))
+    start, end = next(_json_objects(text, is_call), (text.index(name), arguments_end))
+    if start >= arguments_start:
         raise ValueError("the arguments come before the name")
-    return text[:first], text[first:start] + ARGUMENTS + text[end:last], text[last:]
+    return text[:start], text[start:arguments_start] + ARGUMENTS + text[arguments_end:end], text[end:]
 
 
-def _objects(text: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[tuple[int, int]]:
+def _is_arguments(value: dict[str, Any]) -> bool:
+    return value == _TEXT_ARGUMENTS
+
+
+def _json_objects(text: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[tuple[int, int]]:
+    """Where each wanted object starts and ends."""
     for brace in re.finditer("{", text):
         try:
             value, end = json.JSONDecoder().raw_decode(text, brace.start())
@@ -79,52 +101,53 @@ def _objects(text: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[tu
             yield brace.start(), end
 
 
-def _learn_pairs(write: Writer, one: str, two: str) -> CallFormat:
-    opener, first, assign_text, between_text, _, _ = _gaps(one, FUNCTIONS[0], *_flat(_TEXTS))
-    _, _, assign, between, _, to_end = _gaps(write(_NUMBERS), FUNCTIONS[0], *_flat(_NUMBERS))
+def _learn_pairs(write: Writer, has_several: bool) -> CallFormat:
+    opener, first, assign_text, between_text, _, _ = _gaps_in_call(write, _TEXT_ARGUMENTS)
+    _, _, assign, between, _, to_end = _gaps_in_call(write, _NUMBER_ARGUMENTS)
     quotes = None
     if assign_text != assign and assign_text.startswith(assign) and between_text.endswith(between):
         quotes = (assign_text.removeprefix(assign), between_text.removesuffix(between))
         assign_text = assign
 
-    empty, separator = write({}).partition(FUNCTIONS[0])[2], None
-    last = shared_end(to_end, empty)
-    closer = last if len(last) < min(len(to_end), len(empty)) else ""
-    if all(name in two for name in FUNCTIONS):
-        to_next = _gaps(write(_NUMBERS, _NUMBERS), str(NUMBERS[1]), FUNCTIONS[1])[1]
-        shared = shared_start(to_end, to_next).rstrip()
-        closer, separator = to_end.removeprefix(shared), to_next.removeprefix(shared)
+    empty = write({}).partition(FUNCTIONS[0])[2]
+    if has_several:
+        separator, closer = _separator_and_closer(write, to_end)
+    else:
+        shared = shared_end(to_end, empty)
+        separator = None
+        closer = shared if len(shared) < min(len(to_end), len(empty)) else ""
+    empty = empty.removesuffix(closer)
     # An id, or the arguments' bracket, stands between the name and what differs when there are none.
-    lead = shared_start(first, empty.removesuffix(closer)) if CALL_IDS[0] in first else ""
-    gaps = {
-        "first": first.removeprefix(lead),
-        "assign": assign,
-        "assign_text": assign_text,
-        "between": between,
-        "last": to_end.removesuffix(closer),
-        "empty": empty.removesuffix(closer).removeprefix(lead),
-    }
-    slotted: dict[str, Any] = {name: _with_slots(gap) for name, gap in gaps.items()}
-    pairs = Pairs(**slotted, quotes=quotes)
+    lead = shared_start(first, empty) if CALL_IDS[0] in first else ""
+    pairs = Pairs(
+        first=_with_slots(first.removeprefix(lead)),
+        assign=_with_slots(assign),
+        assign_text=_with_slots(assign_text),
+        between=_with_slots(between),
+        last=_with_slots(to_end.removesuffix(closer)),
+        empty=_with_slots(empty.removeprefix(lead)),
+        quotes=quotes,
+    )
+    pairs = with_nesting(with_escapes(pairs, write), write)
     call = NAME + lead + ARGUMENTS
     return CallFormat(opener=opener, call=call, separator=separator, closer=closer, pairs=pairs)
 
 
-def _flat(arguments: Mapping[str, Any]) -> list[str]:
-    return [str(part) for pair in arguments.items() for part in pair]
+def _gaps_in_call(write: Writer, arguments: Mapping[str, Any]) -> list[str]:
+    """The markup before a call's name, before each of its keys and values, and after the last."""
+    words = [str(word) for pair in arguments.items() for word in pair]
+    return gaps_around(write(arguments), FUNCTIONS[0], *words)
 
 
-def _gaps(text: str, *words: str) -> list[str]:
-    """The text before each of `words` in turn, and after the last."""
-    gaps = []
-    for word in words:
-        start = text.index(word)
-        gaps.append(text[:start])
-        text = text[start + len(word) :]
-    return [*gaps, text]
+def _separator_and_closer(write: Writer, to_end: str) -> tuple[str, str]:
+    """`to_end` follows the last call's last value. What also follows an earlier one's is the call's own."""
+    two_calls = write(_NUMBER_ARGUMENTS, _NUMBER_ARGUMENTS)
+    _, to_next, _ = gaps_around(two_calls, str(NUMBERS[1]), FUNCTIONS[1])
+    shared = shared_start(to_end, to_next).rstrip()
+    return to_next.removeprefix(shared), to_end.removeprefix(shared)
 
 
 def _with_slots(markup: str) -> str:
     for slot, words in ((NAME, FUNCTIONS), (ID, CALL_IDS), (KEY, KEYS)):
         markup = re.sub("|".join(words), slot, markup)
-    return re.sub(r"(?<![^\W_])[012](?![^\W_])", INDEX, markup)
+    return _SMALL_NUMBER.sub(INDEX, markup)

@@ -105,6 +105,11 @@ def _answer_markup(prober: Prober, thinking: Thinking | None) -> tuple[str, str]
     if thinking:
         opener = opener.rpartition(thinking.closer.strip())[2]
     closer = prober.before_end(after)
-    if TAG.fullmatch(opener.strip()) and TAG.fullmatch(closer.strip()) and closer != after:
+    if not TAG.fullmatch(opener.strip()):
+        return "", ""
+    if thinking and thinking.sequel:  # a reply has parts, and each has a mark of its own
+        return opener.lstrip(), closer
+    is_turn_end = closer == after
+    if TAG.fullmatch(closer.strip()) and not is_turn_end:
         return opener.lstrip(), closer
     return "", ""

@@ -15,7 +15,6 @@ CHANNELS = ReplyFormat(
         "<|channel|>final<|message|>",
         f"<|channel|>final{ANY}<|message|>",
         "<|channel|>commentary<|message|>",
-        "<|start|>assistant",
     ),
     answer_closer="<|end|>",
     calls=(

@@ -44,6 +44,16 @@ def calls(*arguments: Mapping[str, Any], as_text: bool = False) -> list[Record]:
     ]
 
 
+def gaps_around(text: str, *words: str) -> list[str]:
+    """The text before each of `words` in turn, and after the last. Raises ValueError if one is missing."""
+    gaps = []
+    for word in words:
+        start = text.index(word)
+        gaps.append(text[:start])
+        text = text[start + len(word) :]
+    return [*gaps, text]
+
+
 ASK = say("user", QUESTION)
 
 
@@ -75,6 +85,10 @@ class Prober:
     def after_question(self, *messages: Record, options: Options = None) -> str:
         """The text from the question on: up to the reply's start, or else to the end of `messages`."""
         return self.text([ASK, *messages], options, prompt=not messages).rpartition(QUESTION)[2]
+
+    def question_end(self, options: Options = None) -> str:
+        """What closes the question's turn, without the header that opens the reply's."""
+        return self.text([ASK], options, prompt=False).rpartition(QUESTION)[2]
 
     def reply(self, message: Record) -> str:
         """What the model would have written to give `message`, less what begins and ends every turn."""

@@ -20,7 +20,6 @@ from runner.text.prompt.toolbox import Toolbox
 from runner.text.records import Record
 from runner.text.reply.format import ReplyFormat
 from runner.text.reply.grammar import reply_grammar
-from runner.text.tools.values import properties_of, types_of
 from runner.text.vocabulary import Vocabulary
 
 
@@ -154,14 +153,7 @@ def _reply_format(dialect: Dialect, demands: _Demands, text: str) -> ReplyFormat
     if demands.thinks and "".join(GRANITE_ANSWER) in dialect.source:
         opener, closer = GRANITE_ANSWER
         form = replace(form, answer_openers=(opener,), answer_closer=closer)
-    if not demands.functions:
-        return replace(form, calls=())
-    needs_types = any(each.pairs for each in form.calls)  # JSON arguments show their own
-    tools = {}
-    for function in demands.functions:
-        schema = function.get("parameters", {}) if needs_types else {}
-        tools[function["name"]] = {key: types_of(each, schema) for key, each in properties_of(schema).items()}
-    return replace(form, tools=tools)
+    return form.calling(demands.functions)
 
 
 def _continued(form: ReplyFormat, text: str) -> ReplyFormat:

@@ -9,6 +9,17 @@ from typing import Any
 
 from runner.text.markup import ARGUMENTS, ID, INDEX, KEY, NAME, TAG
 
+SPECIAL_CHARACTERS = "<>&\"'\\\n"  # those that a template may escape in a value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nesting:
+    """Objects and lists that are written as elements inside their argument's, as in XML, and not as JSON."""
+
+    opener: str  # before an element's key
+    closer: str  # after its value
+    item: str  # the key of each element of a list
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs:
@@ -22,26 +33,72 @@ class Pairs:
     empty: str  # in place of all that, when there are no arguments
     quotes: tuple[str, str] | None = None  # around a string; None: only the schema tells "2" from 2
     padded: bool = False  # any whitespace around a value is layout
+    # Around a string that is written as it is, even if it holds the closing mark: CDATA, or Python's single
+    # quotes with no escapes. A string may also come without them.
+    verbatim: tuple[str, str] | None = None
+    escapes: tuple[tuple[str, str], ...] = ()  # where there are no quotes: a character, and how it is written
+    nesting: Nesting | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Pairs":
+        """Older saved states lack some fields, which keep their defaults."""
+        fields = dict(fields)
+        for name in ("quotes", "verbatim"):
+            if fields.get(name):
+                fields[name] = tuple(fields[name])
+        if fields.get("nesting"):
+            fields["nesting"] = Nesting(**fields["nesting"])
+        fields["escapes"] = tuple(map(tuple, fields.get("escapes", ())))
+        return cls(**fields)
 
     @property
     def own_quotes(self) -> tuple[str, str] | None:
         """Quotes other than JSON's and Python's. Nothing is escaped between them."""
-        return None if self.quotes is None or self.quotes[0] in "\"'" else self.quotes
+        if self.quotes is None or self.quotes[0] in "\"'":
+            return None
+        return self.quotes
+
+    def escape(self, text: str) -> str:
+        return text.translate(str.maketrans(dict(self.escapes)))
+
+    def unescape(self, text: str) -> str:
+        if not self.escapes:
+            return text
+        characters = {written: character for character, written in self.escapes}
+        return re.sub("|".join(map(re.escape, characters)), lambda found: characters[found[0]], text)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
+        if not arguments:
+            return self.empty
         parts = [self.first]
         for number, (key, value) in enumerate(arguments.items(), 1):
-            assign = self.assign_text if isinstance(value, str) else self.assign
             after = self.between if number < len(arguments) else self.last
-            text = value if isinstance(value, str) and not self.quotes else self._literal(value)
-            parts += [key, assign.replace(KEY, key), text, after.replace(KEY, key)]
-        return "".join(parts) if arguments else self.empty
+            parts.append(self._pair(key, value, after))
+        return "".join(parts)
+
+    def _pair(self, key: str, value: Any, after: str) -> str:
+        assign = self.assign_text if isinstance(value, str) else self.assign
+        return key + assign.replace(KEY, key) + self._value(value) + after.replace(KEY, key)
+
+    def _value(self, value: Any) -> str:
+        if self.nesting and isinstance(value, dict | list):
+            return self._elements(self.nesting, value)
+        if self.quotes or not isinstance(value, str):
+            return self._literal(value)
+        if self.verbatim and any(character in value for character in SPECIAL_CHARACTERS):
+            return value.join(self.verbatim)
+        return self.escape(value)
+
+    def _elements(self, nesting: Nesting, value: dict[str, Any] | list[Any]) -> str:
+        children = value.items() if isinstance(value, dict) else [(nesting.item, item) for item in value]
+        return "".join(nesting.opener + self._pair(key, child, nesting.closer) for key, child in children)
 
     def _literal(self, value: Any) -> str:
+        """JSON, with the format's own quotes if it has any."""
         if self.own_quotes and isinstance(value, str):
             return value.join(self.own_quotes)
         if self.own_quotes and isinstance(value, list):
-            return f"[{','.join(map(self._literal, value))}]"
+            return "[" + ",".join(map(self._literal, value)) + "]"
         if self.own_quotes and isinstance(value, dict):
             return "{" + ",".join(f"{key}:{self._literal(item)}" for key, item in value.items()) + "}"
         return json.dumps(value, ensure_ascii=False)
@@ -60,15 +117,18 @@ class CallFormat:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "CallFormat":
-        if pairs := fields["pairs"]:
-            pairs = Pairs(**pairs | {"quotes": pairs["quotes"] and tuple(pairs["quotes"])})
-        return cls(**fields | {"pairs": pairs})
+        if fields["pairs"]:
+            fields = fields | {"pairs": Pairs.from_json(fields["pairs"])}
+        return cls(**fields)
 
     @cached_property
     def keys(self) -> tuple[str, str] | None:
         """Where the call is a JSON object, the keys of its name and of its arguments."""
-        name, arguments = (re.search(rf'"([^"]*)"\s*:\s*"?{slot}', self.call) for slot in (NAME, ARGUMENTS))
-        return (name[1], arguments[1]) if name and arguments and self.call.startswith("{") else None
+        name = re.search(rf'"([^"]*)"\s*:\s*"?{NAME}', self.call)
+        arguments = re.search(rf'"([^"]*)"\s*:\s*"?{ARGUMENTS}', self.call)
+        if name and arguments and self.call.startswith("{"):
+            return name[1], arguments[1]
+        return None
 
     @property
     def is_bare_json(self) -> bool:
@@ -82,21 +142,26 @@ class CallFormat:
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """The text of calls in OpenAI's shape, whose arguments are objects."""
-        parts, name = [], ""
+        separator = self.closer + self.opener if self.separator is None else self.separator
+        parts = []
+        name = ""  # of the latest call: a separator or a closer may repeat it
         for number, call in enumerate(calls):
-            again = self.closer + self.opener if self.separator is None else self.separator
-            before = (again if number else self.opener).replace(NAME, name)
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            if not isinstance(arguments, Mapping):  # cut short when the model wrote them
-                text = str(arguments)
-            elif self.pairs:
-                last, empty = (part.replace(NAME, name) for part in (self.pairs.last, self.pairs.empty))
-                text = replace(self.pairs, last=last, empty=empty).write(arguments)
-            else:
-                text = json.dumps(arguments, ensure_ascii=False)
-            markup = (before + self.call).replace(INDEX, str(number)).replace(ID, str(call.get("id", number)))
-            parts.append(text.join(part.replace(NAME, name) for part in markup.split(ARGUMENTS)))
+            before = separator if number else self.opener
+            markup = before.replace(NAME, name) + self.call
+            markup = markup.replace(INDEX, str(number)).replace(ID, str(call.get("id", number)))
+            name = call["function"]["name"]
+            arguments = self._write_arguments(name, call["function"]["arguments"])
+            parts.append(arguments.join(part.replace(NAME, name) for part in markup.split(ARGUMENTS)))
         return "".join(parts) + self.closer.replace(NAME, name)
+
+    def _write_arguments(self, name: str, arguments: Any) -> str:
+        if not isinstance(arguments, Mapping):  # cut short when the model wrote them
+            return str(arguments)
+        if self.pairs is None:
+            return json.dumps(arguments, ensure_ascii=False)
+        last = self.pairs.last.replace(NAME, name)
+        empty = self.pairs.empty.replace(NAME, name)
+        return replace(self.pairs, last=last, empty=empty).write(arguments)
 
     def without_id(self) -> "CallFormat":
         """Mistral's models leave out the tag and id that their template writes."""

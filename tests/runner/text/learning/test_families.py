@@ -11,6 +11,10 @@ from runner.text.learning.known import saved_reply_format
 from tests.families import ASK, FAMILIES, OSLO, TOOLS, families, loaded, read, read_tokens, real, tool
 
 on_both_tokenizers = pytest.mark.parametrize("plain", [False, True], ids=["tokens", "plain"])
+CITY = {"city": "Oslo"}
+LINE = {"type": "object", "properties": {"at": {"type": "integer"}, "to": {"type": "string"}}}
+LINES = {"type": "array", "items": LINE}
+AWKWARD = ["a < b && c", "it's here", 'say "hi"', r"C:\new\it's", "one\ntwo", "f(a='x', b='y')", "'1'", ""]
 
 
 def say(role, content, **more):
@@ -65,14 +69,63 @@ def test_a_thought_is_read(name, plain):
     assert result == ("It is 4.", "Two and two.", [])
 
 
+def template_writes(name, calls, tools):
+    """The format of a reply with no thought, and `calls` as the template renders them."""
+    form = replace(encode(name, tools=tools).reply_format, thinking=None)
+    if form.calls[0].bare or not loaded(name)[1].template.with_tools.abilities.calls:
+        # Only a reply's start counts, and the history has a turn for each.
+        return form, form.calls[0].write(called(*calls)["tool_calls"])
+    return form, text_of(name, [*ASK, called(*calls)], tools=tools).rpartition("Oslo?")[2]
+
+
+def read_calls(form, pieces):
+    return [(function, json.loads(text)) for function, text in read(form, pieces)[2]]
+
+
+def check_every_cut(form, text):
+    """A call that is cut short is the start of the whole one, so it is JSON only if nothing is missing."""
+    whole = read(form, [text])[2]
+    kept = []
+    for cut in range(len(text) + 1):
+        answer, reasoning, calls = read(form, [text[:cut]])
+        assert reasoning in text[:cut]
+        assert calls or answer in text[:cut]
+        assert [function for function, _ in calls] == [function for function, _ in whole[: len(calls)]]
+        for (_, arguments), (_, all_arguments) in zip(calls, whole, strict=False):
+            assert all_arguments.startswith(arguments), text[:cut]
+        kept.append(calls)
+    return kept
+
+
 @families("call")
 def test_a_reply_cut_short_keeps_what_it_had_and_invents_nothing(name):
     form, text = encode(name, tools=TOOLS).reply_format, FAMILIES[name]["call"]
-    ((_, whole),) = read(form, [text])[2]
-    for cut in range(len(text)):
-        for function, arguments in read(form, [text[:cut]])[2]:
-            assert function == "weather"
-            assert whole.startswith(arguments) or arguments.endswith("}")
+    kept = check_every_cut(form, text)
+    has_city_and_name = max(text.index("days") + len('days": 2'), text.index("weather") + len('weather"}'))
+    assert all("Oslo" in calls[0][1] for calls in kept[has_city_and_name:])
+
+
+@families("call")
+def test_nested_and_awkward_values_that_are_cut_short_invent_nothing(name):
+    tools = [tool("save", text={"type": "string"}, lines=LINES, count={"type": "integer"})]
+    arguments = {"text": "a < b & f('c')", "lines": [{"at": 12, "to": "x"}, {"at": 3}], "count": 10}
+    form, written = template_writes(name, [("save", arguments)], tools)
+    assert read_calls(form, [written]) == [("save", arguments)]
+    check_every_cut(form, written)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("attributes", '<calls><invoke name="weather"><arg key="city" text="true">Oslo</arg></invoke>', CITY),
+        ("entities", "<do weather><arg city>Oslo</arg><arg days>2</arg>", OSLO),
+        ("python", "<|go|>[weather(city='Oslo')", CITY),
+        ("verbatim_quotes", "<|go|>[weather(city='Oslo')]", CITY),
+    ],
+)
+def test_a_call_without_its_last_tags_is_whole_if_no_argument_can_follow(name, text, arguments):
+    form = replace(encode(name, tools=TOOLS).reply_format, thinking=None)
+    assert read_calls(form, text) == [("weather", arguments)]
 
 
 @families("call")
@@ -80,12 +133,84 @@ def test_two_calls_as_the_template_writes_them_are_read_with_their_types(name):
     types = {"a": "string", "b": "string", "c": "boolean", "d": "array", "e": "number", "f": "object"}
     tools = [*TOOLS, tool("save", **{key: {"type": kind} for key, kind in types.items()})]
     arguments = {"a": '  <b>x</b> "é" \\ {', "b": "12", "c": True, "d": [1, "}"], "e": 0.5, "f": {"g": None}}
+    if FAMILIES[name].get("drops_nulls"):
+        arguments["f"] = {}
     calls = [("save", arguments), ("now", {})]
-    form = replace(encode(name, tools=tools).reply_format, thinking=None)
-    written = text_of(name, [*ASK, called(*calls)], tools=tools).rpartition("Oslo?")[2]
-    if form.calls[0].bare:  # only a reply's start counts, and the history has a turn for each
-        written = form.calls[0].write(called(*calls)["tool_calls"])
-    assert [(function, json.loads(text)) for function, text in read(form, written)[2]] == calls
+    form, written = template_writes(name, calls, tools)
+    assert read_calls(form, written) == calls
+
+
+@families("call")
+def test_any_string_is_read_back_as_the_template_was_given_it(name):
+    tools = [tool("note", title={"type": "string"}, count={"type": "integer"})]
+    for title in AWKWARD:
+        calls = [("note", {"title": title, "count": 2}), ("note", {"count": 2, "title": title})]
+        form, written = template_writes(name, calls, tools)
+        assert read_calls(form, [written]) == read_calls(form, written) == calls
+
+
+@real("minicpm5", "wrapped", "entities")
+def test_an_escaped_string_may_hold_the_markup_that_would_end_it(name):
+    tools = [tool("note", title={"type": "string"})]
+    calls = [("note", {"title": "</param></function> </arg></do> ]]> <![CDATA[ &lt;"})]
+    form, written = template_writes(name, calls, tools)
+    assert read_calls(form, [written]) == read_calls(form, written) == calls
+
+
+@real("minimax-m3", "nested")
+def test_nested_elements_get_their_types_from_the_schema(name):
+    tree = {"type": "object", "properties": {"id": {"type": "string"}, "tree": {"$ref": "#/properties/tree"}}}
+    names = {"type": "object", "additionalProperties": {"type": "string"}}
+    grid = {"type": "array", "items": {"type": "array", "items": {"type": "string"}}}
+    tools = [tool("save", tree=tree, names=names, grid=grid, lines=LINES, item={})]
+    arguments = {
+        "tree": {"tree": {"tree": {}, "id": "2"}, "id": "true"},
+        "names": {"item": "1", "li": "2"},
+        "grid": [["1", ""], []],
+        "lines": [{"at": 1, "to": "2"}],
+        "item": [[1], {"a": False}],
+    }
+    form, written = template_writes(name, [("save", arguments)], tools)
+    assert read_calls(form, [written]) == read_calls(form, written) == [("save", arguments)]
+
+
+@real("qwen3.5", "qwen3", "glm4.7-flash", "apriel1.6", "minimax-m3", "attributes", "list", "parts")
+def test_a_call_that_ends_a_thought_is_made_and_one_that_is_mentioned_is_not(name):
+    tokenizer, form = loaded(name)[0], encode(name, options=thinking(name), tools=TOOLS).reply_format
+    opener, ending = "" if form.thinking.opened else form.thinking.opener, form.thinking.ending
+    call, other = (
+        form.calls[0].write(called(each)["tool_calls"]) for each in (("weather", OSLO), ("now", {}))
+    )
+    half = call[: call.index("Oslo")]
+    made = [("weather", OSLO)]
+    cases = {
+        f"I should read it.\n{call}": ("", "I should read it.", made),
+        f"I should read it.\n{call}{form.thinking.closer}": ("", "I should read it.", made),
+        f"Not {other} but:{call}\n": ("", f"Not {other} but:", made),
+        f"Both.{call}\n{other}": ("", "Both.", [*made, ("now", {})]),
+        f"Not {other}{ending}{call}": ("", f"Not {other}", made),
+        f"I could {call}{ending}It is 4.": ("It is 4.", f"I could {call}", []),
+        f"I could {half}{ending}It is 4.": ("It is 4.", f"I could {half}".rstrip(), []),
+        f"I could {call} or": ("", f"I could {call} or", []),
+        f"I could {half}": ("", f"I could {half}".rstrip(), []),
+    }
+    for text, expected in cases.items():
+        assert check_every_way(tokenizer, form, opener + text) == expected
+
+
+@families("thought")
+def test_a_closing_mark_alone_declines_the_thought(name):
+    form = encode(name, options=thinking(name)).reply_format
+    answer = "".join(form.answer_openers[:1]) + "It is 4."
+    assert check_every_way(loaded(name)[0], form, form.thinking.ending + answer) == ("It is 4.", "", [])
+
+
+@real("solar-open")
+def test_a_header_between_any_two_parts_is_passed_over(name):
+    parts = ["<|think|>Hmm.", "<|content|>I look.", FAMILIES[name]["call"]]
+    form = encode(name, tools=TOOLS).reply_format
+    result = check_every_way(loaded(name)[0], form, "<|end|><|begin|>assistant".join(parts))
+    assert result == ("I look.", "Hmm.", [("weather", OSLO)])
 
 
 @families()

@@ -79,6 +79,9 @@ class Bound:
             tokens.append(token)
         return read_tokens(self.tokenizer, self.form, tokens)
 
+    def read(self, text):
+        return read_tokens(self.tokenizer, self.form, self.tokenizer.encode(text, add_special_tokens=False))
+
     def calls(self, *arguments):
         made = [{"id": "abcDEF123", "function": {"name": "weather", "arguments": each}} for each in arguments]
         return self.form.calls[0].write(made)
@@ -113,6 +116,61 @@ def test_strict_tools_leave_the_answer_free_and_bind_a_call(name, plain):
     assert not bound.allows(bound.calls({"city": "Oslo", "days": "two"})) or name in ("lines", "elements")
 
 
+@real("minicpm5", "wrapped", "entities", "lfm2.5", "verbatim_quotes")
+@on_both_tokenizers
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        ({"type": "string"}, "it's </param></function> & </arg></do>", None),
+        ({"enum": ["a < b & c", "d"]}, "a < b & c", "a < b & d"),
+        ({"type": "string", "minLength": 2, "maxLength": 3}, "a b", "&"),
+    ],
+    ids=["free", "enum", "length"],
+)
+def test_a_schema_binds_the_string_that_is_read_and_not_its_escapes(name, plain, schema, allowed, refused):
+    bound = Bound(name, plain, tools=[tool("weather", ["city"], True, city=schema)], tool_choice="required")
+    text = bound.calls({"city": allowed})
+    assert bound.allows(text)
+    assert bound.read(text) == ("", "", [("weather", {"city": allowed})])
+    assert refused is None or not bound.allows(bound.calls({"city": refused}))
+
+
+@real("minimax-m3", "nested")
+@on_both_tokenizers
+def test_nested_values_are_bound_as_elements(name, plain):
+    rich = {**RICH, "function": RICH["function"] | {"name": "weather"}}
+    bound = Bound(name, plain, tools=[rich], tool_choice="required")
+    fits = {"room": "single", "code": "ab1", "beds": ["double", "single"], "guest": {"age": 7}}
+    assert "double" in bound.calls(fits)
+    assert '["' not in bound.calls(fits)
+    assert bound.allows(bound.calls(fits))
+    for change in ({"beds": ["double"] * 3}, {"beds": ["triple"]}, {"guest": {}}, {"guest": {"age": 70}}):
+        assert not bound.allows(bound.calls(fits | change))
+
+
+@real("minimax-m3", "solar-open", "apriel1.6", "minicpm5", "qwen3.5", "parts", "wrapped", "nested")
+@on_both_tokenizers
+def test_strict_tools_allow_the_call_that_the_template_writes(name, plain):
+    assert Bound(name, plain, tools=STRICT).allows(FAMILIES[name]["call"])
+
+
+@real("solar-open")
+def test_strict_tools_allow_a_call_in_the_part_after_an_answer(name):
+    bound = Bound(name, tools=STRICT)
+    start = "<|end|><|begin|>assistant".join(["<|think|>Hmm.", "<|content|>I look.", ""])
+    assert bound.allows(start + bound.calls(OSLO))
+    assert not bound.allows(start + bound.calls({"days": 2}))
+
+
+@real("qwen3.5", "wrapped")
+def test_a_call_in_a_thought_cannot_slip_past_a_strict_schema(name):
+    bound = Bound(name, plain=True, tools=STRICT)
+    thought = bound.calls({"days": 2}) + bound.form.thinking.ending
+    assert bound.read(thought)[2] == [("weather", {"days": 2})]
+    assert not bound.allows(thought)
+    assert bound.allows(thought + "No.")
+
+
 @families()
 def test_tools_with_a_schema_give_a_call_or_a_conforming_answer(name):
     bound = Bound(name, params=SamplingParams(json_schema=ANSWER), options={}, tools=TOOLS)
@@ -120,8 +178,7 @@ def test_tools_with_a_schema_give_a_call_or_a_conforming_answer(name):
     assert bound.allows(bound.calls(OSLO))
     assert bound.allows(answer)
     assert not bound.allows("Yes")
-    tokens = bound.tokenizer.encode(answer, add_special_tokens=False)
-    assert read_tokens(bound.tokenizer, bound.form, tokens) == ('{"name": "Ada"}', "", [])
+    assert bound.read(answer) == ('{"name": "Ada"}', "", [])
 
 
 @families("thought")

@@ -1,4 +1,4 @@
-"""The parser, on the formats that states of version 1 name, and on a tagged one."""
+"""The parser, on the formats that states of version 1 name, and on tagged ones."""
 
 import json
 from dataclasses import replace
@@ -100,6 +100,39 @@ def test_stop_strings_end_the_answer_and_spare_thoughts_and_calls():
     text = f"<think>On a day</think>{TWO_CALLS['hermes']}Good day <tool_call>{NOW}"
     calls = [("weather", ARGUMENTS), ("now", "{}")]
     assert read(text, "hermes", ["day"], reasoning=True) == ("\nGood ", "On a day", calls)
+
+
+def test_a_format_saved_before_values_had_escapes_or_nesting_still_reads():
+    saved = {
+        "thinking": None,
+        "answer_openers": [],
+        "answer_closer": "",
+        "calls": [
+            {
+                "opener": "<|go|>[",
+                "call": "«name»«arguments»",
+                "separator": ", ",
+                "closer": "]<|stop|>",
+                "pairs": {
+                    "first": "(",
+                    "assign": "=",
+                    "assign_text": "=",
+                    "between": ", ",
+                    "last": ")",
+                    "empty": "()",
+                    "quotes": ['"', '"'],
+                    "padded": False,
+                },
+                "bare": False,
+            }
+        ],
+        "tools": {"weather": {"city": ["string"], "days": ["integer"]}, "now": {}},
+        "parallel_tool_calls": True,
+        "constrained": False,
+    }
+    text = r"<|go|>[weather(city='it\'s', days=2)]<|stop|>"
+    calls = [("weather", """{"city": "it's", "days": 2}""")]
+    assert families.read(saved_reply_format(saved), text) == ("", "", calls)
 
 
 def tagged(name, schema):
