@@ -55,7 +55,8 @@ class Outputs:
             self._draw(runs)
 
     def _draw(self, runs: Sequence[Run]) -> None:
-        from app.bench.plots import PLOTS  # matplotlib is an extra
+        from app.bench.legends import legend_of  # matplotlib is an extra
+        from app.bench.plots import PLOTS
         from app.bench.report import report_text
 
         images = {plot: image for plot in PLOTS if (image := plot.png(runs))}
@@ -63,8 +64,13 @@ class Outputs:
         if titles := [plot.title.lower() for plot in PLOTS if plot not in images]:
             left_out = f"Too few requests produced tokens, so there is no plot of {'; '.join(titles)}."
             console(stderr=True).print(left_out, soft_wrap=True)
+        stand_ins = legend_of([run.label for run in runs]).stand_ins
+        for label, stand_in in stand_ins.items():
+            cure = "Install one that can, such as Noto Sans CJK for Chinese"
+            note = f'No installed font can draw "{label}", so the plots call it "{stand_in}". {cure}.'
+            console(stderr=True).print(note, soft_wrap=True)
         if self.html:
-            _write(self.html, report_text(runs, images, left_out))
+            _write(self.html, report_text(runs, images, left_out, stand_ins))
         if self.plot_dir:
             for plot, image in images.items():
                 _write(self.plot_dir / f"{plot.name}.png", image)

@@ -1,8 +1,6 @@
 """The report's plots. Each one overlays every run, in a colour of its own."""
 
 import io
-import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from app.bench.legends import legend_of
 from app.bench.summary import summarize_run
 from app.client.records import SECOND, Mode, Outcome, Run
 
 _MOST_LABELLED_POINTS = 12
-_LABEL_END = 100
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,12 @@ class Plot:
     def png(self, runs: Sequence[Run], *, narrow: bool = False) -> bytes | None:
         """None if there is nothing to draw. `narrow` is for a phone, where the usual text would be tiny."""
         size, dpi, legend_width = ((3.8, 3.2), 200, 40) if narrow else ((7, 4.2), 120, 80)
-        labels = [_legend_entry(run.label, legend_width) for run in runs]
+        legend = legend_of([run.label for run in runs])
+        labels = legend.wrapped(legend_width)
         height = size[1] + 0.16 * sum(label.count("\n") + 1 for label in labels)
-        with rc_context({"text.parse_math": False}), warnings.catch_warnings():  # Labels are users' text.
-            warnings.filterwarnings("ignore", "Glyph .* missing from")
+        with rc_context(
+            {"text.parse_math": False, "font.family": legend.families}
+        ):  # Labels are users' text.
             figure = Figure(figsize=(size[0], height), dpi=dpi, layout="constrained")
             figure.suptitle(self.title, fontsize=10 if narrow else 12)
             axes = figure.add_subplot(xlabel=self.x_label, ylabel=self.y_label)
@@ -53,13 +53,6 @@ class Plot:
             image = io.BytesIO()
             figure.savefig(image, format="png")
         return image.getvalue()
-
-
-def _legend_entry(label: str, width: int) -> str:
-    """Whole, since labels may differ anywhere; only an absurd one loses its middle."""
-    if len(label) > 2 * _LABEL_END:
-        label = f"{label[:_LABEL_END]}…{label[-_LABEL_END:]}"
-    return textwrap.fill(label, width)
 
 
 def _timeline(axes: Axes, run: Run, colour: str) -> None:

@@ -13,7 +13,10 @@ from app.bench.tables import cells, headings, problems
 from app.client.records import SECOND, Run
 
 
-def report_text(runs: Sequence[Run], images: Mapping[Plot, bytes], left_out: str) -> str:
+def report_text(
+    runs: Sequence[Run], images: Mapping[Plot, bytes], left_out: str, stand_ins: Mapping[str, str]
+) -> str:
+    """`left_out` says which plots are missing. `stand_ins` are what legends show in place of some labels."""
     source = (files("app.bench") / "report.html").read_text(encoding="utf-8")
     template: Template = Template(source, autoescape=True, trim_blocks=True)
     return template.render(
@@ -22,6 +25,7 @@ def report_text(runs: Sequence[Run], images: Mapping[Plot, bytes], left_out: str
             (plot, _url(image), _url(plot.png(runs, narrow=True) or image)) for plot, image in images.items()
         ],
         left_out=left_out,
+        stand_ins=stand_ins,
         summarize_run=summarize_run,
         headings=headings,
         cells=cells,

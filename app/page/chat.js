@@ -4,19 +4,27 @@
 const SETTINGS = { temperature: 0.3, max_tokens: 4096, stream: true, stream_options: { include_usage: true } };
 
 let turns = [];
+let cleared = []; // the turns that "New chat" removed, until a message is sent
 let running = null; // the AbortController of the reply in progress
 
 const isAnswered = (turn) => Boolean(turn.answer.trim());
 
 function setRunning(controller) {
   running = controller;
+  // Send and Stop hide each other, and a hidden button would lose the focus.
+  if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("prompt").focus();
   byId("send").hidden = byId("clear").disabled = Boolean(controller);
   byId("stop").hidden = !controller;
 }
 
+function setCleared(removed) {
+  cleared = removed;
+  byId("undo").hidden = !cleared.length;
+}
+
 function showAll() {
-  byId("messages").replaceChildren(...turns.map(turnView));
-  byId("messages").scrollTop = byId("messages").scrollHeight;
+  log.replaceChildren(...turns.map(turnView));
+  scrollToEnd();
 }
 
 function cutNote(turn, tokens) {
@@ -61,13 +69,14 @@ function finish(turn, note, failed = false) {
 async function send(question) {
   if (turns.length && !isAnswered(turns.at(-1))) {
     turns.pop();
-    byId("messages").lastElementChild.remove();
+    log.lastElementChild.remove();
   }
   const turn = { question, reasoning: "", answer: "", note: "", failed: false };
   turns.push(turn);
-  const view = byId("messages").appendChild(turnView(turn));
+  const view = log.appendChild(turnView(turn));
   view.scrollIntoView({ block: "nearest" });
-  byId("messages").scrollTop = byId("messages").scrollHeight;
+  scrollToEnd();
+  setCleared([]);
   setRunning(new AbortController());
   try {
     finish(turn, await streamReply(turn, view));
@@ -113,8 +122,16 @@ byId("prompt").onkeydown = (event) => {
 byId("send").onclick = (click) => !isRepeat(click);
 byId("stop").onclick = (click) => isRepeat(click) || running.abort();
 byId("clear").onclick = () => {
+  if (turns.length) setCleared(turns);
   turns = [];
   showAll();
+  byId("prompt").focus();
+};
+byId("undo").onclick = () => {
+  turns = cleared;
+  setCleared([]);
+  showAll();
+  byId("prompt").focus();
 };
 addEventListener("pagehide", () => {
   if (running) finish(turns.at(-1), "Stopped by leaving the page.");

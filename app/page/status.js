@@ -70,5 +70,4 @@ async function refresh() {
   setTimeout(refresh, 1000);
 }
 
-byId("sign-in").onsubmit = (event) => event.preventDefault();
 refresh();

@@ -1,44 +1,71 @@
-// Draws a turn: {question, reasoning, answer, note, failed}. Only markdown-it's output is ever markup.
+// Draws the turns, each {question, reasoning, answer, note, failed}, and keeps the latest in view.
 
-// Without `html`, a model's tags stay text. Without images, a reply can make the browser fetch nothing.
-const markdown = markdownit({ html: false, breaks: true }).disable("image");
+const log = byId("messages");
+let isFollowing = true; // until the reader scrolls up, and again once they are back at the end
+let lastScrollTop = 0;
 
-markdown.core.ruler.push("attributes", ({ tokens }) => {
-  for (const token of tokens.flatMap((block) => [block, ...(block.children ?? [])])) {
-    if (token.type === "link_open") token.attrs.push(["target", "_blank"], ["rel", "noreferrer"]);
-    if (/^(bullet_list|ordered_list|blockquote|table)_open$/.test(token.type)) token.attrSet("dir", "auto");
-    const alignment = token.attrGet("style"); // of a table's cell; the page's policy allows no inline style
-    if (alignment) token.attrs = [["class", alignment.replace("text-align:", "")]];
-  }
-});
+const isAtEnd = () => log.scrollHeight - log.scrollTop - log.clientHeight < 8;
 
-function showMarkdown(parent, text) {
-  const fresh = Object.assign(document.createElement("template"), { innerHTML: markdown.render(text) });
-  const blocks = [...fresh.content.children];
-  // Blocks that are complete stay in place, and keep the reader's selection.
-  let same = 0;
-  while (same < blocks.length && blocks[same].isEqualNode(parent.children[same])) same++;
-  for (const stale of [...parent.children].slice(same)) stale.remove();
-  parent.append(...blocks.slice(same));
+function noteScrolling() {
+  if (isAtEnd()) isFollowing = true;
+  else if (log.scrollTop < lastScrollTop) isFollowing = false;
+  lastScrollTop = log.scrollTop;
+}
+
+function scrollToEnd() {
+  log.scrollTop = log.scrollHeight;
+  noteScrolling();
+}
+
+function follow() {
+  if (isFollowing) scrollToEnd();
+}
+
+log.onscroll = noteScrolling;
+log.addEventListener("toggle", () => (isFollowing = isAtEnd()), { capture: true }); // a thought is opened to be read
+new ResizeObserver(follow).observe(log);
+
+// The clipboard's API exists only on HTTPS and localhost, and a worker is often reached otherwise.
+async function copyText(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  document.oncopy = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  const isCopied = document.execCommand("copy");
+  document.oncopy = null;
+  if (!isCopied) throw new Error("the browser refused");
 }
 
 function turnView(turn) {
   const view = byId("turn").content.firstElementChild.cloneNode(true);
   view.querySelector(".user").textContent = turn.question;
-  showTurn(view, turn);
+  const copy = view.querySelector(".copy");
+  copy.onclick = async () => {
+    copy.textContent = await copyText(turn.answer).then(() => "Copied", () => "Not copied");
+    setTimeout(() => (copy.textContent = "Copy"), 2000);
+  };
+  drawTurn(view, turn);
   return view;
 }
 
+function drawTurn(view, turn) {
+  const part = (name) => view.querySelector(name);
+  const hasEnded = Boolean(turn.note);
+  const hasAnswer = Boolean(turn.answer.trim());
+  const hasReasoning = Boolean(turn.reasoning.trim());
+  part(".user").hidden = hasEnded && !hasAnswer && !hasReasoning; // it is back in the box
+  part(".thinking").hidden = !hasReasoning;
+  showMarkdown(part(".thinking .markdown"), turn.reasoning);
+  part(".assistant").hidden = hasEnded && !hasAnswer;
+  showMarkdown(part(".assistant"), turn.answer);
+  part(".copy").hidden = !(hasEnded && hasAnswer);
+  part(".note").textContent = turn.note;
+  part(".note").classList.toggle("error", turn.failed);
+}
+
 function showTurn(view, turn) {
-  const log = byId("messages");
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
-  const [thinking, answer, note] = [".thinking", ".assistant", ".note"].map((part) => view.querySelector(part));
-  thinking.hidden = !turn.reasoning.trim();
-  showMarkdown(thinking.lastElementChild, turn.reasoning);
-  answer.hidden = Boolean(turn.note) && !turn.answer.trim();
-  showMarkdown(answer, turn.answer);
-  note.textContent = turn.note;
-  note.classList.toggle("error", turn.failed);
-  view.querySelector(".user").hidden = answer.hidden && thinking.hidden; // it is back in the box
-  if (following) log.scrollTop = log.scrollHeight;
+  noteScrolling(); // its event may not have come yet
+  drawTurn(view, turn);
+  follow();
 }

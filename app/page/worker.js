@@ -20,7 +20,11 @@ function explain(status, error, hasToken) {
   if (status === 413 || error?.code === "context_length_exceeded") {
     return "This is too long for the model. Shorten the message, or start a new chat.";
   }
-  if (error?.code === "insufficient_capacity") return "The worker has no room just now. Send it again in a moment.";
+  if (error?.code === "insufficient_capacity") {
+    // Orchestrators need one code for every refusal, so only the message tells a drain from a full gate.
+    if (message.includes("shutting down")) return "The worker is shutting down. Send it again once it is back.";
+    return "The worker has no room just now. Send it again in a moment.";
+  }
   if ([429, 502, 503, 504].includes(status)) return "The worker is busy or away. Send it again in a moment."; // a proxy
   return `The worker could not answer: ${message || `status ${status}`}.`;
 }

@@ -224,6 +224,114 @@ def test_markdown_is_drawn_at_a_phones_width_and_loads_nothing(page, worker):
     assert fits(page)
 
 
+def reply_to(page, text):
+    answer_with(page, says(text))
+    turns = page.locator(".turn").count()
+    send(page, "Hello")
+    expect(page.locator(".note").nth(turns)).to_contain_text("tokens")
+    return page.locator(".assistant").last
+
+
+def test_arithmetic_names_paths_and_bare_numbers_are_shown_as_written(page, worker):
+    sign_in(page, worker.url)
+    for text in (
+        "5*4*3*2*1, x**2 + y**2 and f(a)*g(b)*c",
+        "Define __init__ and __repr__ in src/*/tests/*.py",
+        r"C:\Users\me\.ssh, \\server\share, \(x\) and &lt;",
+        "1969.",
+        "-",
+        "[1]: Wikipedia",
+    ):
+        assert reply_to(page, text).inner_text() == text
+
+    reply = reply_to(page, "*a*, _b_, (**c**), **d**/**e**, 这是**重点**内容\n\n1969. Moon\n1989. Wall")
+    expect(reply.locator("em, strong")).to_have_text(["a", "b", "c", "d", "e", "重点"])
+    assert reply.locator("li").evaluate_all("(items) => items.map((item) => item.value)") == [1969, 1989]
+    expect(reply.locator("ol")).to_have_css("list-style-position", "inside")  # outside, its start is cut off
+
+
+@pytest.mark.parametrize("is_secure", [True, False], ids=["https", "http"])
+def test_a_reply_is_copied_as_the_model_wrote_it(page, worker, is_secure):
+    if not is_secure:
+        page.add_init_script("delete Navigator.prototype.clipboard")
+    sign_in(page, worker.url)
+    text = f"**Yes**, {is_secure}:\n\n1. `a`"
+    reply_to(page, text)
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    page.get_by_label("Message").press("ControlOrMeta+V")
+    expect(page.get_by_label("Message")).to_have_value(text)
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"], ids=["tight", "loose"])
+def test_a_right_to_left_list_keeps_every_item_beside_its_marker(page, worker, gap):
+    sign_in(page, worker.url)
+    items = ["Python היא שפה", "זו שורה ארוכה הרבה יותר מכל השורות האחרות", "Rust"]
+    reply = reply_to(page, gap.join(f"- {item}" for item in items))
+    expect(reply.locator("ul")).to_have_css("direction", "rtl")
+    script = """(items) => items.map((item) => {
+      const text = new Range();
+      text.selectNodeContents(item.firstElementChild ?? item);
+      return Math.round(item.getBoundingClientRect().right - text.getBoundingClientRect().right);
+    })"""
+    assert reply.locator("li").evaluate_all(script) == [0, 0, 0]
+
+
+def test_the_view_follows_a_reply_while_the_window_shrinks(page, worker):
+    sign_in(page, worker.url)
+    emit = answer_slowly(page)
+    send(page, "Count")
+    emit(says(f"{'word ' * 30}\n\n" * 40 + "first"))
+    expect(page.get_by_text("first")).to_be_in_viewport()
+    for size, word in (({"width": 1280, "height": 450}, "second"), ({"width": 800, "height": 450}, "third")):
+        page.set_viewport_size(size)
+        emit(says("\n\nline" * 9 + f"\n\n{word}"))
+        expect(page.get_by_text(word)).to_be_in_viewport()
+
+
+def test_enter_in_the_tokens_field_checks_it(page, worker):
+    page.goto(worker.url)
+    field = page.get_by_label("Token", exact=True)
+    for token, verdict in (("wrong", "That token is wrong"), (TOKEN, "The token is right")):
+        field.fill(token)
+        field.press("Enter")
+        expect(page.locator("#token-note")).to_contain_text(verdict)
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_enter_on_send_or_stop_returns_the_focus_to_the_box(page, worker):
+    sign_in(page, worker.url)
+    answer_slowly(page)
+    page.get_by_label("Message").fill("Hello")
+    for button in ("Send", "Stop"):
+        page.get_by_role("button", name=button).press("Enter")
+        expect(page.get_by_role("button", name=button)).to_be_hidden()
+        expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_new_chat_can_be_undone_until_a_message_is_sent(page, worker):
+    sign_in(page, worker.url)
+    new_chat, undo = (page.get_by_role("button", name=name) for name in ("New chat", "Undo"))
+    reply_to(page, "One")
+    new_chat.dblclick()
+    expect(page.locator(".turn")).to_have_count(0)
+    undo.click()
+    expect(page.locator(".user, .assistant")).to_have_text(["Hello", "One"])
+
+    new_chat.click()
+    reply_to(page, "Two")
+    expect(undo).to_be_hidden()
+
+
+def test_a_message_sent_during_a_drain_is_told_of_the_shutdown(page, long_model):
+    with Worker(long_model, LONG_CONTEXT | {"DRAIN_SECONDS": 600}) as worker, OpenStream(worker.url):
+        page.goto(worker.url)
+        worker.process.terminate()
+        expect(page.get_by_role("status")).to_have_text("draining")
+        send(page, "Hello")
+        expect_failure(page, "The worker is shutting down")
+
+
 def test_thinking_is_folded_and_a_cut_is_said(page, worker):
     sign_in(page, worker.url)
     ended = says("", finish_reason="length")
