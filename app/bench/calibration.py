@@ -9,7 +9,7 @@ from app.bench.summary import summarize
 from app.bench.tables import number
 from app.bench.workload import Workload
 from app.client.errors import CommandError
-from app.client.records import Experiment, Outcome
+from app.client.records import Experiment, Outcome, Record
 from app.client.session import connect
 from app.client.target import Target
 from app.client.terminal import console
@@ -44,23 +44,31 @@ class Goal:
 
     def judge(self, experiment: Experiment) -> LoadTrial:
         records = experiment.records
-        slowest = min((s for record in records if (s := record.tokens_per_second) is not None), default=None)
-        longest = max((record.first_token_ms or 0.0 for record in records), default=0.0)
+        speeds = [record.tokens_per_second for record in records if record.tokens_per_second is not None]
+        slowest = min(speeds, default=None)
+        longest_wait = max((record.first_token_ms or 0.0 for record in records), default=0.0)
         failed = next((record for record in records if record.outcome is not Outcome.COMPLETED), None)
-        shortfall = ""
+        return LoadTrial(
+            clients=int(experiment.value),
+            shortfall=self._shortfall(failed, slowest, longest_wait),
+            refused=failed is not None and failed.outcome is Outcome.REFUSED,
+            slowest=slowest,
+            first_token_ms=longest_wait,
+            tokens_per_second=summarize(experiment)[0].tokens_per_second,
+        )
+
+    def _shortfall(self, failed: Record | None, slowest: float | None, longest_wait: float) -> str:
         if failed:
-            shortfall = f"{failed.outcome} ({failed.detail})"
-        elif slowest is None:
+            return f"{failed.outcome} ({failed.detail})"
+        if slowest is None:
             raise CommandError(
                 "no speed could be measured: replies must stream two tokens or more, and give usage"
             )
-        elif slowest < self.tokens_per_second:
-            shortfall = f"too slow ({number(slowest)} tokens/s is below {self.tokens_per_second:g})"
-        elif self.first_token_ms is not None and longest > self.first_token_ms:
-            shortfall = f"too slow to start ({number(longest)} ms is above {self.first_token_ms:g})"
-        refused = failed is not None and failed.outcome is Outcome.REFUSED
-        throughput = summarize(experiment)[0].tokens_per_second
-        return LoadTrial(int(experiment.value), shortfall, refused, slowest, longest, throughput)
+        if slowest < self.tokens_per_second:
+            return f"too slow ({number(slowest)} tokens/s is below {self.tokens_per_second:g})"
+        if self.first_token_ms is not None and longest_wait > self.first_token_ms:
+            return f"too slow to start ({number(longest_wait)} ms is above {self.first_token_ms:g})"
+        return ""
 
 
 async def search(
@@ -70,19 +78,23 @@ async def search(
 
     Returns the confirming trial, and the lowest one that failed, if any did.
     """
-    good, failed = 0, None
-    while good < (failed.clients - 1 if failed else most):
-        clients = (good + failed.clients) // 2 if failed else min(most, max(1, good * 2))
+    good, ceiling = 0, most  # the most clients that have kept the goal, and the most that still could
+    failed: LoadTrial | None = None
+    while good < ceiling:
+        doubled = min(most, max(1, good * 2))
+        clients = (good + failed.clients) // 2 if failed else doubled
         trial = await attempt(clients, PROBE_ROUNDS)
         if trial.shortfall:
             failed = trial
+            ceiling = trial.clients - 1
         else:
             good = clients
     while good:
         trial = await attempt(good, CONFIRM_ROUNDS)
         if not trial.shortfall:
             return trial, failed
-        failed, good = trial, good - max(1, good // 10)
+        failed = trial
+        good -= max(1, good // 10)
     assert failed is not None
     raise CommandError(f"even one stream does not keep the goal: {failed.shortfall}")
 

@@ -83,9 +83,11 @@ def bench(
             seconds=duration,
         )
         outputs = Outputs(export=profile_export_file, csv=csv, html=html, plot_dir=plot_dir)
-        outputs.check([*(compare or ()), *([input_file] if input_file else ())])
-        earlier = [(read_export(path), path) for path in compare or ()]
-        if earlier and not (url or concurrency_range or request_rate or periodic_concurrency_range):
+        exports = compare or []
+        outputs.check(inputs=[*exports, input_file] if input_file else exports)
+        earlier = [(read_export(path), path) for path in exports]
+        asks_for_a_run = url or concurrency_range or request_rate or periodic_concurrency_range
+        if earlier and not asks_for_a_run:
             outputs.deliver(_told_apart(earlier))
             return
         run = Run(terminal.printable(label), model="", endpoint="")
@@ -157,5 +159,6 @@ def _told_apart(earlier: list[tuple[Run, Path]], *taken: str) -> list[Run]:
     """Runs of one model share a label, so those take their file's name."""
     labels = [*taken, *(run.label for run, _ in earlier)]
     for run, path in earlier:
-        run.label = terminal.printable(run.label if labels.count(run.label) == 1 else str(path))
+        is_unique = labels.count(run.label) == 1
+        run.label = terminal.printable(run.label if is_unique else str(path))
     return [run for run, _ in earlier]

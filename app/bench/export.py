@@ -81,7 +81,8 @@ def read_export(path: Path) -> Run:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not an export file: {error}") from None
-    if (version := fields.get("version") if isinstance(fields, dict) else None) != VERSION:
+    version = fields.get("version") if isinstance(fields, dict) else None
+    if version != VERSION:
         raise CommandError(
             f"{path} has format version {version!r:.40}; this llm-runner reads version {VERSION!r}, "
             "as written by its --profile-export-file"
@@ -90,9 +91,8 @@ def read_export(path: Path) -> Run:
         file = _File.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise CommandError(
-            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}"
-        ) from None
+        place = ".".join(map(str, first["loc"]))
+        raise CommandError(f"{path} is damaged at {place}: {first['msg']}") from None
     experiments = [
         Experiment(
             each.experiment.mode,

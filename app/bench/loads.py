@@ -27,14 +27,14 @@ class Driver:
     async def steady(self, clients: int, count: int | None = None, seconds: float = math.inf) -> Experiment:
         """Keep `clients` requests in flight until `count` have been sent or `seconds` have passed."""
 
-        def more() -> bool:
+        def has_more_to_send() -> bool:
             in_time = self.client.now() - experiment.boundaries[0] < seconds * SECOND
             return in_time and len(experiment.records) != count
 
         async def keep_sending() -> None:
-            while more():
+            while has_more_to_send():
                 record = await self.launch(experiment)
-                if record.outcome is Outcome.REFUSED and more():
+                if record.outcome is Outcome.REFUSED and has_more_to_send():
                     await asyncio.sleep(PAUSE_AFTER_REFUSAL)
 
         async with self._experiment(Mode.STEADY, clients) as (experiment, tasks):
@@ -62,7 +62,8 @@ class Driver:
         """Launch up to each total in turn, once all of the latest group have had `period` responses."""
         async with self._experiment(Mode.RAMP, totals[-1]) as (experiment, tasks):
             for total in totals:
-                if launched := len(experiment.records):
+                launched = len(experiment.records)
+                if launched:
                     experiment.boundaries.append(self.client.now())
                 group = [asyncio.Event() for _ in range(total - launched)]
                 for reached in group:
@@ -72,8 +73,14 @@ class Driver:
         return experiment
 
     async def _launch_for_period(self, experiment: Experiment, period: int, reached: asyncio.Event) -> None:
-        number, responses = len(experiment.records) + 1, itertools.count(1)
-        record = await self.launch(experiment, lambda _: reached.set() if next(responses) == period else None)
+        number = len(experiment.records) + 1
+        responses = itertools.count(1)
+
+        def count_response(_: object) -> None:
+            if next(responses) == period:
+                reached.set()
+
+        record = await self.launch(experiment, count_response)
         if not reached.is_set():
             cause = record.detail or "add --request-parameter ignore_eos:true:bool or lower --request-period"
             raise CommandError(

@@ -32,12 +32,7 @@ class Outputs:
                     f"{path} is named twice, and would be overwritten; give each file its own name"
                 )
             taken.add(path.resolve())
-            nearest = next(place for place in (path, *path.resolve().parents) if os.path.exists(place))  # noqa: PTH110
-            must_be_folder = nearest != path or path == self.plot_dir
-            if nearest.is_dir() != must_be_folder:
-                raise CommandError(f"cannot write {path}: {nearest} is {'not ' * must_be_folder}a folder")
-            if not os.access(nearest, os.W_OK):
-                raise CommandError(f"cannot write {path}: {nearest} is read-only")
+            _check_writable(path, is_folder=path == self.plot_dir)
 
     def deliver(self, runs: Sequence[Run]) -> None:
         """Show and save every run. The export file holds the last one."""
@@ -59,9 +54,11 @@ class Outputs:
         from app.bench.plots import PLOTS
         from app.bench.report import report_text
 
-        images = {plot: image for plot in PLOTS if (image := plot.png(runs))}
+        drawn = {plot: plot.png(runs) for plot in PLOTS}
+        images = {plot: image for plot, image in drawn.items() if image}
+        titles = [plot.title.lower() for plot in PLOTS if plot not in images]
         left_out = ""
-        if titles := [plot.title.lower() for plot in PLOTS if plot not in images]:
+        if titles:
             left_out = f"Too few requests produced tokens, so there is no plot of {'; '.join(titles)}."
             console(stderr=True).print(left_out, soft_wrap=True)
         stand_ins = legend_of([run.label for run in runs]).stand_ins
@@ -74,6 +71,19 @@ class Outputs:
         if self.plot_dir:
             for plot, image in images.items():
                 _write(self.plot_dir / f"{plot.name}.png", image)
+
+
+def _check_writable(path: Path, *, is_folder: bool) -> None:
+    """`path` need not exist yet, nor the folders above it."""
+    places = (path, *path.resolve().parents)
+    nearest = next(place for place in places if os.path.exists(place))  # noqa: PTH110
+    must_be_folder = is_folder or nearest != path
+    if must_be_folder and not nearest.is_dir():
+        raise CommandError(f"cannot write {path}: {nearest} is not a folder")
+    if nearest.is_dir() and not must_be_folder:
+        raise CommandError(f"cannot write {path}: {nearest} is a folder")
+    if not os.access(nearest, os.W_OK):
+        raise CommandError(f"cannot write {path}: {nearest} is read-only")
 
 
 def _write(path: Path, content: str | bytes) -> None:

@@ -9,6 +9,10 @@ from app.client.records import Mode
 from app.client.syntax import parse_levels, parse_ramp, parse_rates
 
 DEFAULT_PERIOD = 10
+# The size of a level that has neither a count nor a duration.
+_REQUESTS_PER_CLIENT = 4
+_SECONDS_PER_RATE = 20
+_FEWEST_REQUESTS = 10
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,8 @@ class Levels:
         """None where only time ends the level."""
         if self.count is not None or self.seconds != math.inf:
             return self.count
-        return max(10, math.ceil(value * (4 if self.mode is Mode.STEADY else 20)))
+        factor = _REQUESTS_PER_CLIENT if self.mode is Mode.STEADY else _SECONDS_PER_RATE
+        return max(_FEWEST_REQUESTS, math.ceil(value * factor))
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,8 @@ def plan_load(
     seconds: float | None = None,
 ) -> Levels | Ramp:
     modes = {"--concurrency-range": levels, "--request-rate": rates, "--periodic-concurrency-range": ramp}
-    if len(given := [name for name, text in modes.items() if text is not None]) > 1:
+    given = [name for name, text in modes.items() if text is not None]
+    if len(given) > 1:
         raise CommandError(f"{' and '.join(given)} cannot be combined: a run has one mode")
     if ramp is not None:
         if count is not None or seconds is not None:
@@ -67,7 +73,8 @@ def plan_load(
 def _plan_ramp(totals: range, period: int, workload: Workload) -> Ramp:
     if period < 1:
         raise CommandError(f"--request-period must be 1 or more, not {period}")
-    if period > (limit := workload.least_max_tokens()):
+    limit = workload.least_max_tokens()
+    if period > limit:
         raise CommandError(
             f"--request-period ({period}) is above max_tokens ({limit}), so no request could reach it; "
             "lower the period or raise --max-tokens"

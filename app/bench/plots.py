@@ -17,6 +17,20 @@ _MOST_LABELLED_POINTS = 12
 
 
 @dataclass(frozen=True)
+class _Size:
+    width: float  # inches
+    height: float  # without the legend
+    dpi: int
+    title_points: int
+    legend_characters: int  # in a line
+
+
+_WIDE = _Size(width=7, height=4.2, dpi=120, title_points=12, legend_characters=80)
+_NARROW = _Size(width=3.8, height=3.2, dpi=200, title_points=10, legend_characters=40)
+_LEGEND_LINE_INCHES = 0.16
+
+
+@dataclass(frozen=True)
 class Plot:
     name: str
     title: str
@@ -27,27 +41,22 @@ class Plot:
 
     def png(self, runs: Sequence[Run], *, narrow: bool = False) -> bytes | None:
         """None if there is nothing to draw. `narrow` is for a phone, where the usual text would be tiny."""
-        size, dpi, legend_width = ((3.8, 3.2), 200, 40) if narrow else ((7, 4.2), 120, 80)
+        size = _NARROW if narrow else _WIDE
         legend = legend_of([run.label for run in runs])
-        labels = legend.wrapped(legend_width)
-        height = size[1] + 0.16 * sum(label.count("\n") + 1 for label in labels)
-        with rc_context(
-            {"text.parse_math": False, "font.family": legend.families}
-        ):  # Labels are users' text.
-            figure = Figure(figsize=(size[0], height), dpi=dpi, layout="constrained")
-            figure.suptitle(self.title, fontsize=10 if narrow else 12)
+        labels = legend.wrapped(size.legend_characters)
+        legend_lines = sum(label.count("\n") + 1 for label in labels)
+        height = size.height + _LEGEND_LINE_INCHES * legend_lines
+        # A label is a user's text, and no formula.
+        with rc_context({"font.family": legend.families, "text.parse_math": False}):
+            figure = Figure(figsize=(size.width, height), dpi=size.dpi, layout="constrained")
+            figure.suptitle(self.title, fontsize=size.title_points)
             axes = figure.add_subplot(xlabel=self.x_label, ylabel=self.y_label)
             colours = [f"C{index}" for index in range(len(runs))]
             for run, colour in zip(runs, colours, strict=True):
                 self.draw(axes, run, colour)
             if not axes.collections and not any(len(line.get_path()) for line in axes.lines):
                 return None
-            axes.update_datalim([(0, 0)])
-            axes.autoscale_view()
-            axes.set_xlim(left=0)
-            axes.set_ylim(bottom=0)
-            axes.grid(alpha=0.25)
-            axes.spines[["top", "right"]].set_visible(False)
+            _style(axes)
             keys = [Line2D([], [], color=colour, linewidth=3) for colour in colours]
             figure.legend(keys, labels, loc="outside lower center", frameon=False, fontsize=9)
             image = io.BytesIO()
@@ -55,15 +64,25 @@ class Plot:
         return image.getvalue()
 
 
+def _style(axes: Axes) -> None:
+    """Both axes start at zero."""
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def _timeline(axes: Axes, run: Run, colour: str) -> None:
     records = run.records
     rows = range(1, len(records) + 1)
     sent = [(record.sent - records[0].sent) / SECOND for record in records]
     ended = [(record.ended - records[0].sent) / SECOND for record in records]
-    first = [
-        start + (record.latency_ms if record.first_token_ms is None else record.first_token_ms) / 1000
-        for start, record in zip(sent, records, strict=True)
+    waits = [
+        record.latency_ms if record.first_token_ms is None else record.first_token_ms for record in records
     ]
+    first = [start + wait / 1000 for start, wait in zip(sent, waits, strict=True)]
     width = min(5, max(0.5, 130 / len(records)))
     axes.hlines(rows, sent, first, colors=colour, linewidth=width, alpha=0.25)
     axes.hlines(rows, first, ended, colors=colour, linewidth=width, alpha=0.8)
@@ -92,11 +111,13 @@ def _throughput(axes: Axes, run: Run, colour: str) -> None:
         for row in rows
         if row.stream_tokens_per_second and row.tokens_per_second
     ]
-    few = len(points) <= _MOST_LABELLED_POINTS
-    axes.plot(
-        [p[0] for p in points], [p[1] for p in points], "o-" if few else "o", color=colour, markersize=4
-    )
-    for x, y, level in points if few else []:
+    speeds = [speed for speed, _, _ in points]
+    throughputs = [throughput for _, throughput, _ in points]
+    if len(points) > _MOST_LABELLED_POINTS:
+        axes.plot(speeds, throughputs, "o", color=colour, markersize=4)
+        return
+    axes.plot(speeds, throughputs, "o-", color=colour, markersize=4)
+    for x, y, level in points:
         axes.annotate(f"{level:g}", (x, y), xytext=(4, 4), textcoords="offset points", color=colour, size=8)
 
 

@@ -19,11 +19,13 @@ def report_text(
     """`left_out` says which plots are missing. `stand_ins` are what legends show in place of some labels."""
     source = (files("app.bench") / "report.html").read_text(encoding="utf-8")
     template: Template = Template(source, autoescape=True, trim_blocks=True)
+    figures = []
+    for plot, wide in images.items():
+        narrow = plot.png(runs, narrow=True) or wide
+        figures.append((plot, _url(wide), _url(narrow)))
     return template.render(
         runs=runs,
-        images=[
-            (plot, _url(image), _url(plot.png(runs, narrow=True) or image)) for plot, image in images.items()
-        ],
+        images=figures,
         left_out=left_out,
         stand_ins=stand_ins,
         summarize_run=summarize_run,

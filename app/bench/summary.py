@@ -66,27 +66,29 @@ def summarize(experiment: Experiment) -> list[Summary]:
 
 
 def _summarize_window(experiment: Experiment, start: int, end: int, first: int, last: int) -> Summary:
+    """The time from `start` to `end`, in which the records from `first` up to `last` were launched."""
     launched = experiment.records[first:last]
     completed = [record for record in launched if record.outcome is Outcome.COMPLETED]
     open_now = [record for record in experiment.records[:last] if record.ended >= start]
-    shares = [_share(record, start, end) for record in open_now]
-    tokens = [share.tokens for share in shares if share.tokens is not None]
+    portions = [_portion(record, start, end) for record in open_now]
+    tokens = [portion.tokens for portion in portions if portion.tokens is not None]
     span = max(end - start, 1)
-    finished = sum(r.outcome is Outcome.COMPLETED and start < r.ended <= end for r in open_now)
+    finished = sum(record.outcome is Outcome.COMPLETED and start < record.ended <= end for record in open_now)
+    time_in_flight = sum(min(record.ended, end) - max(record.sent, start) for record in open_now)
     return Summary(
         mode=experiment.mode,
         level=last if experiment.mode is Mode.RAMP else experiment.value,
         seconds=span / SECOND,
-        in_flight=sum(min(record.ended, end) - max(record.sent, start) for record in open_now) / span,
+        in_flight=time_in_flight / span,
         requests=len(launched),
         completed=len(completed),
         refused=sum(record.outcome is Outcome.REFUSED for record in launched),
         errors=sum(record.outcome is Outcome.ERROR for record in launched),
         tokens_per_second=sum(tokens) * SECOND / span if tokens else None,
         requests_per_second=finished * SECOND / span,
-        stream_tokens_per_second=percentile((share.tokens_per_second for share in shares), 0.5),
+        stream_tokens_per_second=percentile((portion.tokens_per_second for portion in portions), 0.5),
         first_token_ms=_percentiles([record.first_token_ms for record in launched]),
-        gap_ms=_percentiles([gap / MILLISECOND for share in shares for gap in share.gaps]),
+        gap_ms=_percentiles([gap / MILLISECOND for portion in portions for gap in portion.gaps]),
         latency_ms=_percentiles([record.latency_ms for record in completed]),
     )
 
@@ -99,22 +101,30 @@ class _Portion(NamedTuple):
     tokens_per_second: float | None = None
 
 
-def _share(record: Record, start: int, end: int) -> _Portion:
+def _portion(record: Record, start: int, end: int) -> _Portion:
     times = record.response_times
     low, high = bisect_right(times, start), bisect_right(times, end)
-    gaps: list[float] = []
-    previous = times[max(low, 1) - 1] if times else 0
-    for arrived, burst in itertools.groupby(times[max(low, 1) : high]):  # its responses share its wait
-        size = len(list(burst))
-        gaps += [(arrived - previous) / size] * size
-        previous = arrived
+    gaps = _gaps(times[max(low - 1, 0) : high])
     if not record.completion_tokens or record.outcome is Outcome.ERROR or low == high:
         return _Portion(gaps)
     if len(times) == 1:
         return _Portion(gaps, record.completion_tokens)
     # `usage` gives only the total: the first response counts as one token, and the others share the rest.
-    later = (record.completion_tokens - 1) * len(gaps) / (len(times) - 1)
-    return _Portion(gaps, later + (low == 0), later * SECOND / sum(gaps) if any(gaps) else None)
+    later_tokens = (record.completion_tokens - 1) * len(gaps) / (len(times) - 1)
+    tokens = later_tokens + 1 if low == 0 else later_tokens
+    speed = later_tokens * SECOND / sum(gaps) if any(gaps) else None
+    return _Portion(gaps, tokens, speed)
+
+
+def _gaps(times: Sequence[int]) -> list[float]:
+    """The wait before each response but the first. Those that arrived together share one wait."""
+    gaps: list[float] = []
+    previous = times[0] if times else 0
+    for arrived, burst in itertools.groupby(times[1:]):
+        size = len(list(burst))
+        gaps += [(arrived - previous) / size] * size
+        previous = arrived
+    return gaps
 
 
 def _percentiles(values: Sequence[float | None]) -> Percentiles:

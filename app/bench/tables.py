@@ -15,6 +15,8 @@ from app.client.records import Mode, Outcome, Run
 LEVEL_NAMES = {Mode.STEADY: "Clients", Mode.POISSON: "Rate", Mode.RAMP: "Launched"}
 _MOST_PROBLEMS = 5
 _ONE_TABLE_WIDTH = 105
+_AMOUNT_COLUMNS = range(5)
+_TIME_COLUMNS = (0, 5, 6, 7)
 
 
 def number(value: float | None) -> str:
@@ -51,8 +53,11 @@ def cells(summary: Summary) -> list[str]:
 def terminal_tables(summaries: Sequence[Summary], width: int) -> list[Table]:
     """One table, or one of amounts and one of times where the terminal is narrow."""
     titles, rows = headings(summaries[0].mode), [cells(summary) for summary in summaries]
+    layout: list[Sequence[int]] = (
+        [range(len(titles))] if width >= _ONE_TABLE_WIDTH else [_AMOUNT_COLUMNS, _TIME_COLUMNS]
+    )
     tables = []
-    for columns in [range(8)] if width >= _ONE_TABLE_WIDTH else [range(5), (0, 5, 6, 7)]:
+    for columns in layout:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for column in columns:
             table.add_column(titles[column], justify="right", overflow="fold")
@@ -69,10 +74,13 @@ def problems(run: Run) -> list[str]:
     lines = [f"{count} × {cause}" for cause, count in causes.most_common(_MOST_PROBLEMS)]
     if len(causes) > _MOST_PROBLEMS:
         lines.append(f"{len(causes) - _MOST_PROBLEMS} more causes are in the export file")
-    if cut := sum(record.outcome is Outcome.INTERRUPTED for record in records):
-        lines.append(f"{cut} × interrupted: their tokens count only if the server had sent usage")
-    if silent := sum(r.outcome is Outcome.COMPLETED and r.completion_tokens is None for r in records):
-        lines.append(f"{silent} × completed without usage: their tokens are not counted")
+    interrupted = sum(record.outcome is Outcome.INTERRUPTED for record in records)
+    if interrupted:
+        lines.append(f"{interrupted} × interrupted: their tokens count only if the server had sent usage")
+    completed = [record for record in records if record.outcome is Outcome.COMPLETED]
+    uncounted = sum(record.completion_tokens is None for record in completed)
+    if uncounted:
+        lines.append(f"{uncounted} × completed without usage: their tokens are not counted")
     return lines
 
 
@@ -87,8 +95,9 @@ def csv_text(runs: Sequence[Run]) -> str:
 
 def _flatten(summary: Summary) -> dict[str, object]:
     row: dict[str, object] = {}
-    for name in (field.name for field in fields(summary)):
-        if isinstance(value := getattr(summary, name), Percentiles):
+    for field in fields(summary):
+        name, value = field.name, getattr(summary, field.name)
+        if isinstance(value, Percentiles):
             row |= {f"{name}_{share}": figure for share, figure in value._asdict().items()}
         else:
             row[name] = value

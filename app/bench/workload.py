@@ -48,6 +48,8 @@ class Workload:
     def least_max_tokens(self) -> int:
         """The lowest limit that any request can carry."""
         for name in ("max_completion_tokens", "max_tokens"):
-            if (limit := token_count(self.parameters.get(name))) is not None:
+            limit = token_count(self.parameters.get(name))
+            if limit is not None:
                 return limit
-        return min(int(prompt.get("max_tokens", self.max_tokens[0])) for prompt in self.prompts or [{}])
+        lowest, _ = self.max_tokens
+        return min((int(prompt.get("max_tokens", lowest)) for prompt in self.prompts), default=lowest)

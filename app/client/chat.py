@@ -37,7 +37,8 @@ def chat(
         opening = [{"role": "system", "content": system}] if system else []
         history = opening
         interactive = message is None and sys.stdin.isatty()
-        for line in _lines(interactive) if message is None else [message]:
+        lines = _lines(interactive) if message is None else [message]
+        for line in lines:
             if line == "/reset":
                 history = opening
                 continue
@@ -58,7 +59,10 @@ def _lines(interactive: bool) -> Iterator[str]:
             import readline  # noqa: F401  (gives `input` editing and history)
         _note("Ctrl-C stops a reply, /reset forgets the conversation, /exit or Ctrl-D leaves.")
     with suppress(EOFError):
-        while (line := input("> " if interactive else "").strip()) != "/exit":
+        while True:
+            line = input("> " if interactive else "").strip()
+            if line == "/exit":
+                return
             if line:
                 yield line
 
@@ -98,7 +102,8 @@ def _speed(record: Record) -> str:
         (record.tokens_per_second, "{:.1f} tokens/s"),
         (record.first_token_ms, "first token in {:.0f} ms"),
     )
-    return f"[{', '.join(form.format(value) for value, form in figures if value is not None)}]"
+    known = [form.format(value) for value, form in figures if value is not None]
+    return f"[{', '.join(known)}]"
 
 
 def _note(text: str) -> None:

@@ -92,8 +92,10 @@ def parse_event(data: str) -> Event:
 
 def reply_text(reply: dict[str, Any]) -> str:
     """The answer in an unstreamed reply of any generating route; of several choices, the first."""
-    for choice in _field(reply, "choices", list):
-        return str(_field(_field(choice, "message", dict), "content", str) or _field(choice, "text", str))
+    choices = _field(reply, "choices", list)
+    if choices:
+        message = _field(choices[0], "message", dict)
+        return str(_field(message, "content", str) or _field(choices[0], "text", str))
     holders = [reply, *_field(reply, "output", list)]  # Anthropic's message, or the Responses API's items
     parts = (part for holder in holders for part in _field(holder, "content", list))
     return "".join(_field(part, "text", str) for part in parts if _field(part, "type", str) in _ANSWER_PARTS)
@@ -108,7 +110,8 @@ def error_message(body: str) -> str:
     for name in ("error", "detail", "message", "msg"):
         if isinstance(found, dict):
             found = found.get(name, found)
-    line = " ".join((found if isinstance(found, str) else body).split())[:300]
+    message = found if isinstance(found, str) else body
+    line = " ".join(message.split())[:300]
     return "".join(filter(str.isprintable, line))
 
 

@@ -54,11 +54,18 @@ class Entry:
         if not _is_conversation(fields.get("messages")):
             forms = '{"prompt": "text"} or {"messages": [{"role": ..., "content": ...}]}'
             raise EntryError(f"expected {forms}, not {json.dumps(self.value):.80}")
-        if (limit := fields.pop("max_tokens", "")) != "":
-            if not (whole := re.fullmatch(r"\s*([1-9][0-9]{0,8})(\.0*)?\s*", str(limit))):
-                raise EntryError(f"max_tokens must be a whole number of 1 or more, not {limit!r:.40}")
-            fields["max_tokens"] = int(whole[1])
+        limit = fields.pop("max_tokens", "")
+        if limit != "":
+            fields["max_tokens"] = _max_tokens(limit)
         return fields
+
+
+def _max_tokens(limit: object) -> int:
+    """Spreadsheets export a number as "12" or as 12.0."""
+    whole = re.fullmatch(r"\s*([1-9][0-9]{0,8})(\.0*)?\s*", str(limit))
+    if not whole:
+        raise EntryError(f"max_tokens must be a whole number of 1 or more, not {limit!r:.40}")
+    return int(whole[1])
 
 
 def read_prompts(path: Path) -> list[Body]:
@@ -83,7 +90,8 @@ def read_entries(path: Path) -> Iterator[Entry]:
             text = _Text(io.TextIOWrapper(raw, encoding, "surrogateescape"))
             opening = re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"', text.held)
             is_json = opening or path.suffix.lower() in _JSON_SUFFIXES
-            for entry in _json_entries(text) if is_json else _lines(text):
+            entries = _json_entries(text) if is_json else _lines(text)
+            for entry in entries:
                 found = True
                 yield entry
     except OSError as error:
@@ -100,7 +108,9 @@ class _Text:
 
     def __init__(self, file: io.TextIOWrapper) -> None:
         self._file = file
-        self.held, self.at, self.line = "", 0, 1
+        self.held = ""
+        self.at = 0  # where its unread part begins
+        self.line = 1  # the number of that line in the file
         self.read_more()
 
     def read_more(self) -> bool:
@@ -127,7 +137,8 @@ class _Text:
 def _lines(text: _Text) -> Iterator[Entry]:
     while text.has_more():
         place = f"line {text.line}"
-        if line := text.take_line().lstrip("\ufeff").rstrip("\x1a").strip():
+        line = text.take_line().lstrip("\ufeff").rstrip("\x1a").strip()
+        if line:
             yield Entry(place, line, _encoding_fault(line))
 
 

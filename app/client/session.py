@@ -57,7 +57,7 @@ class Client:
     def begin(self, body: Body) -> Record:
         """Start a request's record. The caller keeps it, so that it outlives a cancelled `send`."""
         now = self.now()
-        return Record(body=self.endpoint.dress(body, self.model), sent=now, ended=now)
+        return Record(body=self.endpoint.streaming_request(body, self.model), sent=now, ended=now)
 
     async def send(self, record: Record, on_response: OnResponse | None = None) -> Record:
         """Fill the record in. A failure of the server or the network is its outcome, not an exception."""
@@ -84,7 +84,8 @@ class Client:
 
     async def fetch(self, path: str, body: Body | None = None) -> Answer:
         """POST `body`, or GET without one. Raises `TimeoutError` or `UnreachableError`."""
-        method, url = "GET" if body is None else "POST", self.target.url + path
+        method = "GET" if body is None else "POST"
+        url = self.target.url + path
         async with asyncio.timeout(self.target.timeout):
             try:
                 async with self._session.request(method, url, json=body, allow_redirects=False) as response:
@@ -102,7 +103,8 @@ class Client:
         deadline: asyncio.Timeout,
         on_response: OnResponse | None,
     ) -> None:
-        finished, most_responses = False, _most_responses(record.body)
+        finished = False
+        most_responses = _most_responses(record.body)
         async for data, arrived in _events(response, self.now):
             record.ended = arrived
             if data == "[DONE]":
@@ -122,14 +124,12 @@ class Client:
                 deadline.reschedule(self._loop.time() + self.target.timeout)
                 if on_response:
                     on_response(event)
-        if not finished:
-            streamed = response.content_type == "text/event-stream"
-            raise StreamError(
-                "the stream ended without its final event"
-                if streamed
-                else f"the reply is {response.content_type}, not an event stream"
-            )
-        record.outcome = Outcome.COMPLETED
+        if finished:
+            record.outcome = Outcome.COMPLETED
+        elif response.content_type == "text/event-stream":
+            raise StreamError("the stream ended without its final event")
+        else:
+            raise StreamError(f"the reply is {response.content_type}, not an event stream")
 
 
 @asynccontextmanager
@@ -185,10 +185,11 @@ async def _events(response: aiohttp.ClientResponse, now: Callable[[], int]) -> A
     """Each event's data and when it arrived. Those of one read have one time."""
     reader = EventReader()
     while True:
-        piece, arrived = await response.content.readany(), now()
+        piece = await response.content.readany()
+        arrived = now()
         for data in reader.feed(piece or b"\n\n"):  # Some servers leave out the last blank line.
-            if data := data.strip():
-                yield data, arrived
+            if data.strip():
+                yield data.strip(), arrived
         if not piece:
             return
 
@@ -217,7 +218,8 @@ async def _error_text(response: aiohttp.ClientResponse) -> str:
 
 def _most_responses(body: Body) -> float:
     tokens = token_count(body.get("max_completion_tokens")) or token_count(body.get("max_tokens")) or math.inf
-    return tokens * (token_count(body.get("n")) or 1) * _RESPONSES_PER_TOKEN
+    choices = token_count(body.get("n")) or 1
+    return tokens * choices * _RESPONSES_PER_TOKEN
 
 
 def _fail(record: Record, detail: str) -> None:

@@ -28,9 +28,12 @@ def parse_ramp(text: str) -> range:
 def parse_levels(text: str) -> list[int]:
     """`start[:end[:step]]`, or a list such as `1,2,4,8`."""
     option, form = "--concurrency-range", "start[:end[:step]] or a list such as 1,2,4"
-    numbers = _whole_numbers(option, text, "," if "," in text else ":", form, MAX_CONCURRENCY)
-    if "," in text or len(numbers) == 1:
-        return [_span(option, level, level).start for level in numbers]
+    is_list = "," in text
+    numbers = _whole_numbers(option, text, "," if is_list else ":", form, MAX_CONCURRENCY)
+    if is_list or len(numbers) == 1:
+        for level in numbers:
+            _check_start(option, level)
+        return numbers
     if len(numbers) > 3:
         raise CommandError(f"{option} must be {form}, not {text!r}")
     return list(_span(option, *numbers))
@@ -50,12 +53,15 @@ def parse_rates(text: str) -> list[float]:
         raise CommandError(f"--request-rate: each number must be from 0.001 to {MAX_RATE:,}, not {text!r}")
     if ":" not in text:
         return numbers
-    start, end, step = (
-        Decimal(str(number)) for number in [*numbers, 1][:3]
-    )  # so that 0.1:0.3:0.1 ends at 0.3
+    return _rates(*(Decimal(str(number)) for number in numbers))
+
+
+def _rates(start: Decimal, end: Decimal, step: Decimal = Decimal(1)) -> list[float]:
+    """In decimal, so that 0.1:0.3:0.1 ends at 0.3."""
     if start > end:
         raise CommandError(f"--request-rate: the start ({start}) is above the end ({end})")
-    if (count := int((end - start) / step) + 1) > MAX_RATE_LEVELS:
+    count = int((end - start) / step) + 1
+    if count > MAX_RATE_LEVELS:
         raise CommandError(
             f"--request-rate: {count:,} levels are more than {MAX_RATE_LEVELS:,}; raise the step"
         )
@@ -96,9 +102,13 @@ def _whole_numbers(option: str, text: str, separator: str, form: str, most: int)
     return numbers
 
 
-def _span(option: str, start: int, end: int, step: int = 1) -> range:
+def _check_start(option: str, start: int) -> None:
     if start < 1:
         raise CommandError(f"{option} must start at 1 or more, not {start}")
+
+
+def _span(option: str, start: int, end: int, step: int = 1) -> range:
+    _check_start(option, start)
     if step < 1:
         raise CommandError(f"{option}: the step must be 1 or more, not {step}")
     if start > end:
@@ -112,7 +122,8 @@ def _boolean(text: str) -> bool:
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError("JSON has no such number")
     return number
 

@@ -20,7 +20,7 @@ class Endpoint(StrEnum):
     def path(self) -> str:
         return {"chat": "v1/chat/completions", "completions": "v1/completions", "llm": "llm"}[self]
 
-    def dress(self, body: Body, model: str) -> Body:
+    def streaming_request(self, body: Body, model: str) -> Body:
         """Turn a body that holds `messages` into this endpoint's streaming request."""
         request = {"model": model, "stream": True, **body}
         if self is not Endpoint.LLM:

@@ -13,7 +13,8 @@ function setRunning(controller) {
   running = controller;
   // Send and Stop hide each other, and a hidden button would lose the focus.
   if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("prompt").focus();
-  byId("send").hidden = byId("clear").disabled = Boolean(controller);
+  byId("clear").disabled = Boolean(controller);
+  byId("send").hidden = Boolean(controller);
   byId("stop").hidden = !controller;
 }
 
@@ -40,24 +41,25 @@ async function streamReply(turn, view) {
   ]);
   const body = JSON.stringify({ messages: [...earlier, { role: "user", content: turn.question }], ...SETTINGS });
   const sent = performance.now();
-  let first, reason, frame, tokens = 0;
+  let firstOutput, finishReason, pendingFrame;
+  let tokens = 0;
   const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
   for await (const chunk of events(response)) {
     const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
     turn.reasoning += delta.reasoning_content ?? "";
     turn.answer += delta.content ?? "";
-    if (turn.reasoning || turn.answer) first ??= performance.now();
-    reason ??= finish_reason;
+    if (turn.reasoning || turn.answer) firstOutput ??= performance.now();
+    finishReason ??= finish_reason;
     tokens = chunk.usage?.completion_tokens ?? tokens;
-    frame ??= requestAnimationFrame(() => {
-      frame = null;
+    pendingFrame ??= requestAnimationFrame(() => {
+      pendingFrame = null;
       showTurn(view, turn);
     });
   }
-  if (reason === "length") throw new Problem(cutNote(turn, tokens));
+  if (finishReason === "length") throw new Problem(cutNote(turn, tokens));
   if (!isAnswered(turn)) throw new Problem("The model gave no answer. Send it again, or reword it.");
   const speed = (1000 * tokens) / (performance.now() - sent);
-  return `${count(tokens)} tokens · ${count(speed)} a second · first after ${count(first - sent)} ms`;
+  return `${count(tokens)} tokens · ${count(speed)} a second · first after ${count(firstOutput - sent)} ms`;
 }
 
 function finish(turn, note, failed = false) {
@@ -99,7 +101,8 @@ function save() {
 function restore() {
   try {
     const saved = JSON.parse(sessionStorage.getItem(root));
-    [turns, byId("prompt").value] = [saved.turns, saved.draft];
+    turns = saved.turns;
+    byId("prompt").value = saved.draft;
   } catch {}
   showAll();
 }
@@ -119,8 +122,12 @@ byId("prompt").onkeydown = (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 };
-byId("send").onclick = (click) => !isRepeat(click);
-byId("stop").onclick = (click) => isRepeat(click) || running.abort();
+byId("send").onclick = (click) => {
+  if (isRepeat(click)) click.preventDefault();
+};
+byId("stop").onclick = (click) => {
+  if (!isRepeat(click)) running.abort();
+};
 byId("clear").onclick = () => {
   if (turns.length) setCleared(turns);
   turns = [];

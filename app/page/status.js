@@ -10,7 +10,8 @@ function showList(id, entries) {
 }
 
 function showState(state, reason = "") {
-  byId("state").textContent = byId("state").dataset.state = state;
+  byId("state").textContent = state;
+  byId("state").dataset.state = state;
   if (byId("reason").textContent !== reason) byId("reason").textContent = reason;
 }
 
@@ -39,7 +40,8 @@ function showSpeed(tokens) {
 
 function showStatus(status) {
   // A worker that has loaded, is sound and is not ready can only be draining.
-  const state = status.ready ? "ready" : ({ LOADING: "loading", ERROR: "error" }[status.status] ?? "draining");
+  const unready = { LOADING: "loading", ERROR: "error" }[status.status] ?? "draining";
+  const state = status.ready ? "ready" : unready;
   showState(state, status.failure ? `The worker cannot serve: ${status.failure}.` : "");
   byId("sign-in").hidden = !status.auth_required;
   byId("model").textContent = status.model;

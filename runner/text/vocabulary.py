@@ -9,9 +9,9 @@ from typing import Any
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF.update({chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)})
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Vocabulary:
 
     def decode_inside(self, tokens: list[int]) -> str:
         """Decode tokens as they read in the middle of a text."""
-        before, whole = (self.backend.decode(ids, False) for ids in (self.anchor, self.anchor + tokens))
+        before = self.backend.decode(self.anchor, skip_special_tokens=False)
+        whole = self.backend.decode(self.anchor + tokens, skip_special_tokens=False)
         return str(whole[len(before) :])
 
 
@@ -34,8 +35,10 @@ class Vocabulary:
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
     backend = tokenizer.backend_tokenizer
     added = backend.get_added_tokens_decoder()
-    decoder = backend.decoder and json.loads(backend.decoder.__getstate__())
-    steps = decoder.get("decoders", [decoder]) if decoder else []
+    steps = []
+    if backend.decoder:
+        decoder = json.loads(backend.decoder.__getstate__())
+        steps = decoder.get("decoders", [decoder])  # a sequence of them, or one alone
     return Vocabulary(
         backend=backend,
         added={token_id: token.content for token_id, token in added.items()},

@@ -9,12 +9,7 @@ from typing import Any
 from runner.text.learning import known
 from runner.text.learning.abilities import Abilities, learn_abilities
 from runner.text.learning.calls import learn_calls
-from runner.text.learning.probes import (
-    ANSWER,
-    Prober,
-    calls,
-    say,
-)
+from runner.text.learning.probes import ANSWER, Prober, calls, say
 from runner.text.learning.shipped import ResponseTemplate
 from runner.text.learning.thinking import learn_switches, learn_thinking
 from runner.text.markup import TAG, shared_start
@@ -48,54 +43,83 @@ def learn(
     """`like` is what the same model's template for tools has shown, if this is another."""
     switches = learn_switches(prober)
     thinking, carrier = learn_thinking(prober, switches, added)
-    as_text, own = False, learn_calls(partial(_written, prober, thinking, False))
-    if own is None:
-        as_text, own = True, learn_calls(partial(_written, prober, thinking, True))
-
+    own: CallFormat | None  # the format in which the template writes calls, if it does
     if known.CHANNELS.answer_openers[0] in prober.source:
-        as_text, replies = False, known.CHANNELS
-        own = replies.calls[0]
+        replies = known.CHANNELS
+        own, as_text = replies.calls[0], False
     else:
-        declared = shipped.thinking()
-        if declared and not (thinking and thinking.closer.strip() == declared.closer.strip()):
-            thinking = declared
+        own, as_text = _own_calls(prober, thinking)
+        thinking = _reconciled(thinking, shipped.thinking())
         opener, closer = shipped.answer() or _answer_markup(prober, thinking)
+        if thinking is None and like:
+            thinking = like.replies.thinking
         replies = ReplyFormat(
-            thinking=thinking or (like.replies.thinking if like else None),
+            thinking=thinking,
             answer_openers=(opener,) if opener else (),
             answer_closer=closer,
             calls=like.replies.calls if like else _call_formats(own, prober.source, shipped, added),
         )
-    tag = TAG.match(replies.calls[0].opener)
-    is_taught = own is not None or shipped.has_calls or bool(tag and tag[0] in prober.source)
-    abilities = learn_abilities(
-        prober, shows_calls=own is not None, is_taught=is_taught, as_text=as_text and bool(own)
-    )
+
+    call_tag = TAG.match(replies.calls[0].opener)
+    mentions_calls = call_tag is not None and call_tag[0] in prober.source
+    is_taught = own is not None or shipped.has_calls or mentions_calls
+    abilities = learn_abilities(prober, shows_calls=own is not None, is_taught=is_taught, as_text=as_text)
     abilities = replace(abilities, reasoning_in_block=carrier == "block")
     return Dialect(source=prober.source, replies=replies, switches=switches, abilities=abilities)
 
 
-def _written(prober: Prober, thinking: Thinking | None, as_text: bool, *arguments: Mapping[str, Any]) -> str:
+def _own_calls(prober: Prober, thinking: Thinking | None) -> tuple[CallFormat | None, bool]:
+    """How the template writes calls, and whether it must be given their arguments as JSON text."""
+    for as_text in (False, True):
+        form = learn_calls(partial(_written_calls, prober, thinking, as_text))
+        if form:
+            return form, as_text
+    return None, False
+
+
+def _written_calls(
+    prober: Prober, thinking: Thinking | None, as_text: bool, *arguments: Mapping[str, Any]
+) -> str:
+    """A call with each of `arguments`, without the empty thought that the template may put first."""
     text = prober.reply(say("assistant", "", tool_calls=calls(*arguments, as_text=as_text)))
     if thinking and thinking.closer.strip() in text:
         text = text.partition(thinking.closer.strip())[2]
     return text.lstrip()
 
 
+def _reconciled(learnt: Thinking | None, declared: Thinking | None) -> Thinking | None:
+    """What the tokenizer declares wins, unless the template agrees: that also shows the whitespace."""
+    if learnt and declared and learnt.closer.strip() == declared.closer.strip():
+        return learnt
+    return declared or learnt
+
+
 def _call_formats(
     own: CallFormat | None, source: str, shipped: ResponseTemplate, added: Collection[str]
 ) -> tuple[CallFormat, ...]:
-    forms = [own] if own else [known.GRANITE] if "<|tool_call|>" in source else []
+    """Every format in which calls are read, with the model's own first."""
+    forms = []
     if shipped.has_calls and not (own and shipped.agrees_with(own)):
-        if declared := shipped.calls():
-            forms.insert(0, declared)
+        declared = shipped.calls()
+        if declared:
+            forms.append(declared)
         else:
             logger.warning("The calls in the tokenizer's response_template are of a kind that we cannot read")
     if own and own.is_bare_json and not own.opener:
-        forms[forms.index(own)] = own = replace(own, separator=own.separator or "; ")
-        if known.PYTHON_TAG in (*added, *TAG.findall(source)):
-            forms.append(replace(own, opener=known.PYTHON_TAG, bare=False))
-    return tuple(dict.fromkeys([*forms, *(form.without_id() for form in forms), HERMES]))
+        forms += _llama_variants(own, has_python_tag=known.PYTHON_TAG in (*added, *TAG.findall(source)))
+    elif own:
+        forms.append(own)
+    elif "<|tool_call|>" in source:
+        forms.append(known.GRANITE)
+    without_ids = [form.without_id() for form in forms]
+    return tuple(dict.fromkeys([*forms, *without_ids, HERMES]))
+
+
+def _llama_variants(own: CallFormat, *, has_python_tag: bool) -> list[CallFormat]:
+    """Llama writes several calls, and a tag before them, though its template shows neither."""
+    bare = replace(own, separator=own.separator or "; ")
+    tagged = replace(bare, opener=known.PYTHON_TAG, bare=False)
+    return [bare, tagged] if has_python_tag else [bare]
 
 
 def _answer_markup(prober: Prober, thinking: Thinking | None) -> tuple[str, str]:

@@ -37,6 +37,7 @@ GRANITE_ANSWER = ("<response>", "</response>")
 
 PYTHON_TAG = "<|python_tag|>"  # Llama may begin a call with it, though its template does not
 
+# The call formats that saved states of version 1 name.
 _LLAMA = CallFormat(
     opener="", call=JSON_CALL.replace('"arguments"', '"parameters"'), separator="; ", bare=True
 )
@@ -53,8 +54,9 @@ def saved_reply_format(fields: dict[str, Any]) -> ReplyFormat:
     """From a saved state. Version 1 named one of four call formats."""
     if "tool_format" not in fields:
         return ReplyFormat.from_json(fields)
+    thinking = replace(THINK, opened=fields["reasoning_opened"]) if fields["reasoning"] else None
     return ReplyFormat(
-        thinking=replace(THINK, opened=fields["reasoning_opened"]) if fields["reasoning"] else None,
+        thinking=thinking,
         calls=_VERSION_1[fields["tool_format"]],
         tools={name: {} for name in fields["tool_names"]},
         parallel_tool_calls=fields["parallel_tool_calls"],

@@ -33,15 +33,12 @@ def say(role: str, content: Any, **more: Any) -> Record:
 
 
 def calls(*arguments: Mapping[str, Any], as_text: bool = False) -> list[Record]:
-    """A call with each of `arguments`."""
-    return [
-        {
-            "id": call_id,
-            "type": "function",
-            "function": {"name": name, "arguments": json.dumps(each) if as_text else each},
-        }
-        for call_id, name, each in zip(CALL_IDS, FUNCTIONS, arguments, strict=False)
-    ]
+    """A call with each of `arguments`, which go `as_text` as JSON, and otherwise as objects."""
+    made = []
+    for call_id, name, each in zip(CALL_IDS, FUNCTIONS, arguments, strict=False):
+        function = {"name": name, "arguments": json.dumps(each) if as_text else each}
+        made.append({"id": call_id, "type": "function", "function": function})
+    return made
 
 
 def gaps_around(text: str, *words: str) -> list[str]:
@@ -79,6 +76,7 @@ class Prober:
             return ""
 
     def shows(self, messages: Sequence[Record], *words: str) -> bool:
+        """Whether the template takes `messages`, and writes out each of `words`."""
         text = self.text(messages)
         return bool(text) and all(word in text for word in words)
 
@@ -92,14 +90,18 @@ class Prober:
 
     def reply(self, message: Record) -> str:
         """What the model would have written to give `message`, less what begins and ends every turn."""
-        before, _, after = self.after_question(say("assistant", ANSWER)).partition(ANSWER)
+        turn_start, _, turn_end = self.after_question(say("assistant", ANSWER)).partition(ANSWER)
         text = self.after_question(message)
-        text = text.removeprefix(shared_start(before, text))
-        cut = max((word.end() for word in _WORDS.finditer(text)), default=0)
-        tail = text[cut:].removesuffix(shared_end(after, text[cut:]))
-        return text[:cut] + self.before_end(tail, *atoms(after.strip())[:1])
+        text = text.removeprefix(shared_start(turn_start, text))
+        last_word_end = max((word.end() for word in _WORDS.finditer(text)), default=0)
+        body, tail = text[:last_word_end], text[last_word_end:]
+        tail = tail.removesuffix(shared_end(turn_end, tail))
+        # The tag that closes a plain answer ends a reply too, even if it is no end-of-sequence token.
+        closing_tags = [atom for atom in atoms(turn_end.strip())[:1] if len(atom) > 1]
+        return body + self.before_end(tail, *closing_tags)
 
     def before_end(self, text: str, *more_ends: str) -> str:
-        for end in (*self._ends, *(end for end in more_ends if len(end) > 1)):
+        """`text` up to the first token that ends a reply."""
+        for end in (*self._ends, *more_ends):
             text = text.partition(end)[0]
         return text

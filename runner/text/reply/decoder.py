@@ -30,11 +30,9 @@ class Decoder:
             piece = self._stream.step(self._vocabulary.backend, token)
         except Exception:  # tokenizers raises nothing narrower
             # With byte fallback, one bad byte spoils its whole run, even characters already sent.
-            piece = self._vocabulary.decode_inside(self._pending)
-            self._restart(inside=True)
+            piece = self._give_up_pending()
         if not piece and len(self._pending) >= _LONGEST_RUN:
-            piece = self._vocabulary.decode_inside(self._pending)
-            self._restart(inside=True)
+            piece = self._give_up_pending()
         if piece:
             self._pending.clear()
         return piece or ""
@@ -44,7 +42,13 @@ class Decoder:
         pending, self._pending = self._pending, []
         return self._vocabulary.decode_inside(pending) if pending else ""
 
+    def _give_up_pending(self) -> str:
+        """Decode the pending tokens as they are, and go on with a new stream."""
+        self._restart(inside=True)
+        return self._vocabulary.decode_inside(self._pending)
+
     def _restart(self, *, inside: bool) -> None:
+        """A stream that starts `inside` a text keeps its first token's leading space."""
         self._stream = DecodeStream(skip_special_tokens=False)
         if inside:
             self._stream.step(self._vocabulary.backend, self._vocabulary.anchor)
