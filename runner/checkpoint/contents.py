@@ -1,6 +1,6 @@
 """What a model's files hold, learned from their headers and their small files alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from runner.checkpoint.storage.files import (
     adapter_base,
     adapter_files,
     has_vocabulary,
+    is_placeholder,
     read_json,
     weight_files,
 )
@@ -33,13 +34,15 @@ from runner.checkpoint.vision import language_config, language_name
 from runner.errors import ModelLoadError, summary
 from runner.options import LoadOptions
 
+Finder = Callable[[str | Path, LoadOptions], Path]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A model whose weights have not been read."""
 
     skeleton: Any  # the model in float32, with its parameters on the meta device
-    tensors: Mapping[str, Source] | None = None  # None if they have no header to tell of them
+    tensors: Mapping[str, Source] | None = None  # None for a pickle that has not been downloaded
     scheme: Scheme = field(default_factory=Scheme)
     tokenizer: Any = None
     generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
@@ -53,75 +56,75 @@ class Checkpoint:
         return frozenset(token for token in ids if token is not None)
 
 
-def open_checkpoint(
-    model: str | Path, options: LoadOptions, find: Callable[[str | Path, LoadOptions], Path] = resolve_model
-) -> Checkpoint:
+def open_checkpoint(model: str | Path, options: LoadOptions, find: Finder = resolve_model) -> Checkpoint:
     """`find` gives a name's folder or GGUF file. Raises ModelLoadError."""
-    path = base = find(model, options)
-    adapter_held = tuple(map(_hold, adapter_files(path)))
+    require_sane_depth(options.hf_overrides or {}, "HF_OVERRIDES")
+    path = find(model, options)
+    adapter_held = _hold(adapter_files(path))
     adapter = open_adapter(path) if adapter_held else None
-    if named := adapter_base(path):
-        try:
-            base = find(named[0], replace(options, revision=named[1]))
-        except ModelLoadError as error:
-            raise ModelLoadError(f"cannot load the adapter's base model: {error}") from error
-        if adapter_files(base):
-            raise ModelLoadError(
-                f"the adapter's base model, {named[0]}, is an adapter too; merge that one first"
-            )
-    trust = options.trust_remote_code
-    overrides = options.hf_overrides or {}
-    require_sane_depth(overrides, "HF_OVERRIDES")
-    if base.is_dir():
-        checkpoint = _open_folder(base, adapter, trust, overrides)
-    else:
-        checkpoint = _open_gguf(base, adapter, overrides)
+    base = _base_model(path, options, find)
+    open_base = _open_folder if base.is_dir() else _open_gguf
+    checkpoint = open_base(base, adapter, options)
+    tokenizer = checkpoint.tokenizer
     if base != path and has_vocabulary(path):  # Training may have added tokens, or a template.
-        checkpoint = replace(checkpoint, tokenizer=read_tokenizer(path, checkpoint.skeleton.config, trust))
-    return replace(checkpoint, adapter=adapter, files=checkpoint.files + adapter_held)
+        tokenizer = read_tokenizer(path, checkpoint.skeleton.config, options.trust_remote_code)
+    return replace(checkpoint, tokenizer=tokenizer, adapter=adapter, files=checkpoint.files + adapter_held)
 
 
-def _open_folder(
-    folder: Path, adapter: Adapter | None, trust: bool, overrides: Mapping[str, Any]
-) -> Checkpoint:
+def _base_model(path: Path, options: LoadOptions, find: Finder) -> Path:
+    """`path` itself, unless it is an adapter that names a base model elsewhere."""
+    named = adapter_base(path)
+    if not named:
+        return path
+    name, revision = named
+    try:
+        base = find(name, replace(options, revision=revision))
+    except ModelLoadError as error:
+        raise ModelLoadError(f"cannot load the adapter's base model: {error}") from error
+    if adapter_files(base):
+        raise ModelLoadError(f"the adapter's base model, {name}, is an adapter too; merge that one first")
+    return base
+
+
+def _open_folder(folder: Path, adapter: Adapter | None, options: LoadOptions) -> Checkpoint:
+    trust, overrides = options.trust_remote_code, options.hf_overrides or {}
     paths = weight_files(folder)
-    held = tuple(map(_hold, (folder / "config.json", *paths)))
-    whole = read_config(folder, trust)
-    override_config(whole, overrides)
-    stated = {**read_json(folder / "config.json"), **overrides}
-    # A pickle that has not been downloaded is empty.
-    stored = open_tensors(paths) if any(it.suffix != ".bin" or it.stat().st_size for it in paths) else None
+    held = _hold([folder / "config.json", *paths])
+    config = read_config(folder, trust)
+    override_config(config, overrides)
+    stored = None if all(map(is_placeholder, paths)) else open_tensors(paths)
     scheme = find_scheme(folder, stored or ())
-    has_head = any(name.endswith("lm_head.weight") for name in stored or ())
-    config = whole if scheme.is_foreign else language_config(whole, has_head=has_head)
-    skeleton = _skeleton(config, adapter, trust, scheme)
-    if stored and config is not whole:
+
+    served_config = config  # without its towers, where the language model can run alone
+    if not scheme.is_foreign:
+        has_head = any(name.endswith("lm_head.weight") for name in stored or ())
+        served_config = language_config(config, has_head=has_head)
+    skeleton = _skeleton(served_config, adapter, trust, scheme)
+    if stored and served_config is not config:
         stored = {language_name(name): tensor for name, tensor in stored.items()}
     with reading("weights", folder):
         tensors = None if stored is None else scheme.read(stored)
 
-    # Only ids that the files state: a configuration's class fills in one that may be an ordinary word.
-    generation = read_json(folder / "generation_config.json")
-    generation["eos_token_id"] = _end_tokens(folder, generation, stated, stated.get("text_config") or {})
-    return Checkpoint(
-        skeleton, tensors, scheme, read_tokenizer(folder, whole, trust), generation, whole.dtype, files=held
-    )
+    generation = _generation(folder, overrides)
+    tokenizer = read_tokenizer(folder, config, trust)
+    return Checkpoint(skeleton, tensors, scheme, tokenizer, generation, config.dtype, files=held)
 
 
-def _open_gguf(path: Path, adapter: Adapter | None, overrides: Mapping[str, Any]) -> Checkpoint:
+def _open_gguf(path: Path, adapter: Adapter | None, options: LoadOptions) -> Checkpoint:
     with reading("model", path):
         from runner.checkpoint.formats.gguf.file import GgufModel  # imports the `gguf` package
 
-    held = tuple(map(_hold, weight_files(path)))
+    held = _hold(weight_files(path))
     model = GgufModel([file.path for file in held])
     scheme = Scheme("gguf") if model.is_quantised else Scheme()
     config = make_config(model.settings, path)
-    override_config(config, overrides)
+    override_config(config, options.hf_overrides or {})
     skeleton = _skeleton(config, adapter, False, scheme)
     with reading("tokenizer", path):
         tokenizer = model.tokenizer()
     with reading("weights", path):
-        return Checkpoint(skeleton, model.tensors(skeleton), scheme, tokenizer, model.generation, files=held)
+        tensors = model.tensors(skeleton)
+    return Checkpoint(skeleton, tensors, scheme, tokenizer, model.generation, files=held)
 
 
 def _skeleton(config: Any, adapter: Adapter | None, trust: bool, scheme: Scheme) -> Any:
@@ -130,11 +133,25 @@ def _skeleton(config: Any, adapter: Adapter | None, trust: bool, scheme: Scheme)
     return build_skeleton(config, trust, as_stored=scheme.is_foreign)
 
 
-def _hold(path: Path) -> HeldFile:
-    try:
-        return HeldFile(path)
-    except OSError as error:
-        raise ModelLoadError(f"cannot open {path} ({error.strerror or summary(error)})") from error
+def _hold(paths: Iterable[Path]) -> tuple[HeldFile, ...]:
+    files = []
+    for path in paths:
+        try:
+            files.append(HeldFile(path))
+        except OSError as error:
+            raise ModelLoadError(f"cannot open {path} ({error.strerror or summary(error)})") from error
+    return tuple(files)
+
+
+def _generation(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """generation_config.json, with the end tokens of config.json too.
+
+    Only ids that the files state: a configuration's class fills in one that may be an ordinary word.
+    """
+    generation = read_json(folder / "generation_config.json")
+    config = {**read_json(folder / "config.json"), **overrides}
+    end_tokens = _end_tokens(folder, generation, config, config.get("text_config") or {})
+    return generation | {"eos_token_id": end_tokens}
 
 
 def _end_tokens(folder: Path, *sources: Mapping[str, Any]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Read a model's configuration and tokenizer with transformers: quietly, and with short errors."""
+"""Reads a model's configuration and tokenizer with transformers: quietly, and with short errors."""
 
 import json
 import logging
@@ -28,7 +28,8 @@ from runner.errors import ModelLoadError, summary
 _CHATTY_LIBRARIES = ("transformers", "accelerate", "bitsandbytes", "huggingface_hub")
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers")
 _MOST_LAYERS = 1024
-_TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which its file takes for granted
+# What Mistral's tekken.json takes for granted.
+_TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
 # While they build a model, transformers and accelerate change torch for the whole process: its default type,
@@ -108,13 +109,16 @@ def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = Fa
     Unless `as_stored`, it has no towers, and does not tell transformers that its files are quantised.
     """
     config = deepcopy(config)
-    for part in () if as_stored else (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+    if not as_stored:
+        vars(config).pop("quantization_config", None)
+        vars(config.get_text_config()).pop("quantization_config", None)
     is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     with reading("architecture", config.name_or_path):
         with BUILD_LOCK, init_empty_weights(include_buffers=False):
-            skeleton = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            skeleton = auto_class.from_config(
+                config, dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
         skeleton.tie_weights()
         skeleton.config.name_or_path = config.name_or_path  # which a part of the configuration may lack
         if not as_stored:

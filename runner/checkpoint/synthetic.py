@@ -46,9 +46,12 @@ def save_random_model(folder: str | Path, shape: ModelShape, device: str = "cpu"
     with BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device(device):
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"▁w{token}": token for token in range(shape.vocab)}, "▁w0"))
-    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    _word_tokenizer(shape.vocab).save_pretrained(folder)
+
+
+def _word_tokenizer(size: int) -> Any:
+    words = Tokenizer(models.WordLevel({f"▁w{token}": token for token in range(size)}, "▁w0"))
+    words.pre_tokenizer = pre_tokenizers.Metaspace()
+    words.decoder = decoders.Metaspace()
     template = "{{ messages | map(attribute='content') | join(' ') }}"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
-        folder
-    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)

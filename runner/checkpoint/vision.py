@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-_INNER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_WRAPPED_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _TOWER = re.compile(r"(^|\.)(vision|visual|audio|embed_vision|embed_audio|multi_modal|connector)\w*\.")
 
 
@@ -36,20 +36,21 @@ def language_config(config: Any, *, has_head: bool) -> Any:
 
 def language_name(name: str) -> str:
     """A wrapped language model's tensor or module, by the name that it has when it stands alone."""
-    return _INNER.sub("model.", name).replace("model.lm_head.", "lm_head.")
+    return _WRAPPED_PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def drop_towers(model: Any) -> None:
     """Leave a wrapper with only its language model and its head."""
     if not has_tower(model.config):
         return
-    kept = (model.get_decoder(), model.get_output_embeddings(), model.get_input_embeddings())
+    _keep_only(model, [model.get_decoder(), model.get_output_embeddings(), model.get_input_embeddings()])
 
-    def prune(module: nn.Module) -> None:
-        for name, child in list(module.named_children()):
-            if not any(inner is it for inner in child.modules() for it in kept):
-                setattr(module, name, None)
-            elif child not in kept:
-                prune(child)
 
-    prune(model)
+def _keep_only(module: nn.Module, kept: list[nn.Module]) -> None:
+    for name, child in list(module.named_children()):
+        if child in kept:
+            continue
+        if any(inner in kept for inner in child.modules()):
+            _keep_only(child, kept)
+        else:
+            setattr(module, name, None)

@@ -75,9 +75,9 @@ def _without_table(weights: Weights) -> Weights:
     """The levels themselves as codes. GGUF's are whole numbers or halves; any others are dequantised."""
     if weights.levels is None or weights.scales is None:
         return weights
-    for unit in () if weights.levels.is_meta else (1.0, 0.5):
+    for unit in (1.0, 0.5):
         levels = weights.levels / unit
-        if levels.equal(levels.round()):
+        if not levels.is_meta and levels.equal(levels.round()):
             bits = int(levels.abs().max()).bit_length() + 1
             table = (levels + 2 ** (bits - 1)).to(weights.values.device, torch.uint8)
             codes = table[weights.values.int()]

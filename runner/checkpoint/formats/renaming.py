@@ -46,7 +46,8 @@ class Rules:
         renamed, _ = rename_source_key(key, self._renamings, [])
         name, pattern = rename_source_key(renamed, [], self._converters, self._prefix, self._names)
         if self._names is not None and name not in self._names:  # Perhaps a rule should not have applied.
-            return Target(key if key in self._names and renamed not in self._names else renamed, renamed)
+            keeps_name = key in self._names and renamed not in self._names
+            return Target(key if keeps_name else renamed, renamed)
         if pattern is None:
             return Target(name, renamed)
         converter = next(it for it in self._converters if pattern in it.source_patterns)

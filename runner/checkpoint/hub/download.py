@@ -1,4 +1,4 @@
-"""Find a model's files, and turn to the hub only when no cache holds all of them."""
+"""Finds a model's files, and turns to the hub only when no cache holds all of them."""
 
 import logging
 import os
@@ -53,8 +53,10 @@ def download_model(
     are kept, so this also completes an interrupted download.
     """
     path = _update(model, model_dir, revision, trust_remote_code, progress)
-    if base := adapter_base(path):
-        _update(base[0], model_dir, base[1], trust_remote_code, progress)
+    base = adapter_base(path)
+    if base:
+        base_name, base_revision = base
+        _update(base_name, model_dir, base_revision, trust_remote_code, progress)
     return path
 
 
@@ -64,17 +66,17 @@ def find_local(model: str | Path, options: LoadOptions) -> Path | None:
         return path
     caches = [Path(constants.HF_HUB_CACHE)]
     if options.model_dir:
-        root = Path(options.model_dir).expanduser()
-        caches = [root, root / "hub", *caches]
-        with suppress(PermissionError):
-            if not options.revision and (path := _on_disk(root / model)) and not missing_files(path):
-                return path
+        model_dir = Path(options.model_dir).expanduser()
+        caches = [model_dir, model_dir / "hub", *caches]
+        path = None if options.revision else _whole_copy(model_dir / model)
+        if path:
+            return path
     name, tag = _hub_id(model)
-    found = (
-        _whole_snapshot(Repository(name, options.revision, at), tag, options.trust_remote_code)
-        for at in caches
-    )
-    return next(filter(None, found), None)
+    for cache in caches:
+        path = _whole_snapshot(Repository(name, options.revision, cache), tag, options.trust_remote_code)
+        if path:
+            return path
+    return None
 
 
 def resolve_model(model: str | Path, options: LoadOptions) -> Path:
@@ -107,6 +109,7 @@ def preview_model(model: str | Path, options: LoadOptions, scratch: Path) -> Pat
 def _update(
     model: str | Path, model_dir: str | Path | None, revision: str | None, with_code: bool, progress: bool
 ) -> Path:
+    """Download what the cache lacks of the model's newest files. Offline, a whole cached copy does."""
     if path := _own_path(model):
         return path
     name, tag = _hub_id(model)
@@ -114,7 +117,8 @@ def _update(
     try:
         return _complete(_fetch(repository, tag, with_code, progress), name)
     except HubError as error:
-        if not (path := _whole_snapshot(repository, tag, with_code)):
+        path = _whole_snapshot(repository, tag, with_code)
+        if not path:
             raise
         logger.info("Using the cached %s, which the hub did not serve (%s)", model, summary(error))
         return path
@@ -149,12 +153,23 @@ def _complete(path: Path, name: str) -> Path:
 def _own_path(model: str | Path) -> Path | None:
     """`model` as a folder or a file, if it is one."""
     path = _on_disk(Path(model).expanduser()) if str(model) else None
-    if path and (missing := missing_files(path)):
+    missing = missing_files(path) if path else []
+    if missing:
         raise ModelLoadError(f"{model} lacks {', '.join(missing)}; copy or download the model again")
     return path
 
 
+def _whole_copy(path: Path) -> Path | None:
+    """The model at `path`, if all of it is there and may be read."""
+    with suppress(PermissionError):
+        found = _on_disk(path)
+        if found and not missing_files(found):
+            return found
+    return None
+
+
 def _on_disk(path: Path) -> Path | None:
+    """`path` is a folder, a folder and the tag of a GGUF file in it, or a GGUF file."""
     folder, _, tag = str(path).rpartition(":")
     if os.path.isdir(path):  # noqa: PTH112 (never raises)
         return model_in(path, None)

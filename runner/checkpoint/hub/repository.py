@@ -68,12 +68,13 @@ class Repository:
             url = hf_hub_url(self.name, name, revision=self.revision)
             size = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
             with closing(_ranges(url, size)) as chunks:
-                remote = io.BufferedReader(_Copying(chunks, file))
+                remote = io.BufferedReader(_Copying(chunks, file))  # Reading it writes the file.
                 try:
                     if is_gguf(name):
                         read_header(remote.read)
                     else:
-                        remote.read(min(int.from_bytes(remote.read(8), "little"), _MOST_HEADER_BYTES))
+                        header_bytes = int.from_bytes(remote.read(8), "little")
+                        remote.read(min(header_bytes, _MOST_HEADER_BYTES))
                 except ValueError as error:
                     raise ModelLoadError(
                         f"{name} in {self.name} is damaged ({error}); choose another copy"
@@ -103,9 +104,9 @@ class Repository:
             )
         if isinstance(error, OSError) and error.errno:
             return f"cannot write {model} to {cache} ({error.strerror}); free some room or change MODEL_DIR"
-        begun = (cache / f"models--{model.replace('/', '--')}").exists()
+        is_begun = (cache / f"models--{model.replace('/', '--')}").exists()
         return (
-            f"{model} is {'only partly' if begun else 'not'} in {cache}, and the hub cannot be reached "
+            f"{model} is {'only partly' if is_begun else 'not'} in {cache}, and the hub cannot be reached "
             f"({summary(error)}); run `llm-runner download {model}` where it can"
         )
 
@@ -129,14 +130,17 @@ def _ranges(url: str, size: int) -> Generator[bytes, None, None]:
             yield from reply.iter_bytes()
             if reply.status_code != 206:
                 return
-        start, count = start + count, 4 * count
+        start += count
+        count *= 4
 
 
 class _Copying(io.RawIOBase):
     """Reads `chunks` as a file, and writes each to `copy` as it arrives."""
 
     def __init__(self, chunks: Iterator[bytes], copy: BinaryIO) -> None:
-        self._chunks, self._copy, self._unread = chunks, copy, io.BytesIO()
+        self._chunks = chunks
+        self._copy = copy
+        self._unread = io.BytesIO()
 
     def readable(self) -> bool:
         return True
@@ -144,6 +148,7 @@ class _Copying(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if count := self._unread.readinto(buffer):
             return count
-        self._copy.write(chunk := next(self._chunks, b""))
+        chunk = next(self._chunks, b"")
+        self._copy.write(chunk)
         self._unread = io.BytesIO(chunk)
         return self._unread.readinto(buffer)

@@ -42,28 +42,27 @@ _GGUF_VARIANTS = ("UD-", rf"(?i)(^|[-._/])({'|'.join(_GGUF_DRAFTS)})[-._/]")
 def small_files(listing: Collection[str], *, with_code: bool) -> list[str]:
     """Of a repository's files, those that serving reads, but for the weights. One may be their index."""
     patterns = [*_SETTINGS, *_VOCABULARIES, *(["*.py"] if with_code else [])]
-    if (weights := _stored_as(listing)) and weights not in listing:
+    weights = _weights_name(listing)
+    if weights and weights not in listing:
         patterns.append(f"{weights}.index.json")
-    return [
-        name
-        for name in listing
-        if any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
-    ]
+    return [name for name in listing if any(_matches(name, pattern) for pattern in patterns)]
 
 
 def large_files(listing: Collection[str], folder: Path) -> list[str]:
     """One format of weights, and an adapter's. `folder` holds the small files."""
-    weights = _stored_as(listing)
-    names = (
-        [] if not weights else [weights] if weights in listing else _shards(folder / f"{weights}.index.json")
-    )
+    weights = _weights_name(listing)
+    names = []
+    if weights and weights in listing:
+        names = [weights]
+    elif weights:
+        names = _shards(folder / f"{weights}.index.json")
     adapter = [name for name in _ADAPTER_WEIGHTS if name in listing][:1]
     return [name for name in (*names, *adapter) if name in listing]
 
 
 def choose_gguf(listing: Collection[str], tag: str | None, place: str) -> str | None:
     """The GGUF file that `tag` names, or its first part. With no tag, other weights come first."""
-    if not tag and (_stored_as(listing) or ADAPTER_CONFIG in listing):
+    if not tag and (_weights_name(listing) or ADAPTER_CONFIG in listing):
         return None
     files = [
         name for name in listing if is_gguf(name) and not any(fnmatch(name, it) for it in GGUF_COMPANIONS)
@@ -97,9 +96,11 @@ def is_gguf(name: str | Path) -> bool:
 
 def gguf_parts(name: str) -> list[str]:
     """Every file of the model that `name` is one of."""
-    if not (part := _GGUF_PART.search(name)):
+    part = _GGUF_PART.search(name)
+    if not part:
         return [name]
-    return [_GGUF_PART.sub(f"-{index + 1:05}-of-{part[2]}", name) for index in range(int(part[2]))]
+    count = part[2]
+    return [_GGUF_PART.sub(f"-{number:05}-of-{count}", name) for number in range(1, int(count) + 1)]
 
 
 def model_in(folder: Path, tag: str | None) -> Path:
@@ -116,7 +117,8 @@ def weight_files(model: Path) -> list[Path]:
     for name in WEIGHTS:
         if (model / name).is_file():
             return [model / name]
-        if (index := model / f"{name}.index.json").is_file():
+        index = model / f"{name}.index.json"
+        if index.is_file():
             return [model / shard for shard in _shards(index)]
     return [model / WEIGHTS[0]]
 
@@ -134,7 +136,8 @@ def adapter_base(model: Path) -> tuple[str, str | None] | None:
     if not _is_adapter_alone(model):
         return None
     settings = read_json(model / ADAPTER_CONFIG)
-    if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
+    base = settings.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
         raise ModelLoadError(f"the adapter in {model} names no base model; set its base_model_name_or_path")
     return base, settings.get("revision")
 
@@ -164,6 +167,11 @@ def indexed_tensors(folder: Path) -> list[str]:
     return list(read_json(folder / f"{WEIGHTS[0]}.index.json").get("weight_map") or ())
 
 
+def is_placeholder(path: Path) -> bool:
+    """A preview of a model has only its weights' headers. A pickle has none, so it is left empty."""
+    return path.suffix == ".bin" and not path.stat().st_size
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(path.is_file() for pattern in _VOCABULARIES for path in folder.glob(pattern))
 
@@ -175,7 +183,8 @@ def missing_files(model: Path) -> list[str]:
     missing = [path.name for path in adapter_files(model) if not path.is_file()]
     if not _is_adapter_alone(model):
         missing += [path.name for path in (model / "config.json", *weight_files(model)) if not path.is_file()]
-        missing += [] if has_vocabulary(model) else [_VOCABULARIES[0]]
+        if not has_vocabulary(model):
+            missing.append(_VOCABULARIES[0])
     return missing
 
 
@@ -202,19 +211,26 @@ def _stated_quantization(folder: Path) -> Any:
     return config.get("quantization_config") or inner
 
 
-def _stored_as(listing: Collection[str]) -> str | None:
+def _matches(name: str, pattern: str) -> bool:
+    """Unlike in `fnmatch`, a star does not reach into a subfolder."""
+    return fnmatch(name, pattern) and name.count("/") == pattern.count("/")
+
+
+def _weights_name(listing: Collection[str]) -> str | None:
+    """The best of `WEIGHTS` that is there, whole or as an index of shards."""
     return next((name for name in WEIGHTS if name in listing or f"{name}.index.json" in listing), None)
 
 
 def _is_adapter_alone(model: Path) -> bool:
-    return bool(adapter_files(model)) and not _stored_as([path.name for path in model.iterdir()])
+    return bool(adapter_files(model)) and not _weights_name([path.name for path in model.iterdir()])
 
 
 def _shards(index: Path) -> list[str]:
     try:
         shards: list[str] = sorted(set(read_json(index)["weight_map"].values()))
-        if outside := [name for name in shards if Path(name).is_absolute() or ".." in Path(name).parts]:
-            raise ValueError(f"it names {outside[0]!r}, outside its folder")
+        for name in shards:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"it names {name!r}, outside its folder")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(index, error) from error
     return shards

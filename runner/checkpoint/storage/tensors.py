@@ -62,7 +62,8 @@ def stored_at(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtyp
 
 def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Each tensor is mapped alone, so that its pages stop counting as ours as soon as it is freed."""
-    if not (size := math.prod(shape) * dtype.itemsize):
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
         return torch.empty(shape, dtype=dtype)
     start = offset % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
@@ -70,21 +71,23 @@ def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) ->
     with contextlib.suppress(OSError):
         region.madvise(_POPULATE_READ)
     octets = torch.frombuffer(region, dtype=torch.uint8, offset=start)
-    return (octets.clone() if offset % dtype.itemsize else octets).view(dtype).view(shape)
+    if offset % dtype.itemsize:  # torch cannot view bytes that are not aligned
+        octets = octets.clone()
+    return octets.view(dtype).view(shape)
 
 
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     # The library checks the header against the file, but does not tell where a tensor lies.
     with safe_open(path, framework="pt", backend="pread"), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+        data_start = file.tell()
     header.pop("__metadata__", None)
-    return {
-        name: stored_at(
-            path, start + it["data_offsets"][0], tuple(it["shape"]), _DTYPES.get(it["dtype"], torch.uint8)
-        )
-        for name, it in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        dtype = _DTYPES.get(entry["dtype"], torch.uint8)
+        tensors[name] = stored_at(path, data_start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+    return tensors
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:

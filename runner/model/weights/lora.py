@@ -18,15 +18,18 @@ def apply_adapter(
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     for name, update in adapter.updates.items():
         base = model.get_submodule(name)
-        kind = _AdaptedTable if hasattr(base, "num_embeddings") else _AdaptedLinear
+        kind = _AdaptedEmbedding if hasattr(base, "num_embeddings") else _AdaptedLinear
         adapted = kind(base, update, dtype, device_of(name))
-        if merge and type(base) is nn.Linear and not base.weight.is_meta and f"{name}.weight" not in tied:
-            base.weight.data = adapted.weight  # type: ignore[assignment]
+        has_own_weight = type(base) is nn.Linear and not base.weight.is_meta and f"{name}.weight" not in tied
+        if merge and has_own_weight:
+            base.weight.data = adapted.weight
         else:
             model.set_submodule(name, adapted)
 
 
 class _Adapted(nn.Module):
+    """A module and its low-rank update. `up` includes the update's scale."""
+
     def __init__(self, base: Any, update: Update, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.base = base
@@ -39,13 +42,15 @@ class _AdaptedLinear(_Adapted):
         super().__init__(base, update, dtype, device)
         self.out_features, self.in_features = len(self.up), self.down.shape[1]
         self.bias = getattr(base, "bias", None)
-        self.gains: Tensor | None = None
+        self.gains: Tensor | None = None  # DoRA: what brings each output's weights to their magnitude
         if update.magnitudes:
-            self.gains = (update.magnitudes.read().to(device) / self._updated().norm(dim=1)).to(dtype)
+            magnitudes = update.magnitudes.read().to(device)
+            self.gains = (magnitudes / self._updated_weight().norm(dim=1)).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.base(x)
-        out = out + nn.functional.linear(nn.functional.linear(x.to(out.device), self.down), self.up)
+        low_rank = nn.functional.linear(x.to(out.device), self.down)
+        out = out + nn.functional.linear(low_rank, self.up)
         if self.gains is None:
             return out
         bias: Tensor | int = 0 if self.bias is None else self.bias
@@ -54,14 +59,19 @@ class _AdaptedLinear(_Adapted):
     @cached_property
     def weight(self) -> Tensor:
         """For a model that reads a layer's weights instead of calling it."""
-        return (self._updated() * (1 if self.gains is None else self.gains[:, None])).to(self.up.dtype)
+        weight = self._updated_weight()
+        if self.gains is not None:
+            weight = weight * self.gains[:, None]
+        return weight.to(self.up.dtype)
 
-    def _updated(self) -> Tensor:
-        own: Tensor = self.base.unpack() if hasattr(self.base, "unpack") else self.base.weight
-        return (own.T if isinstance(self.base, Conv1D) else own).float() + self.up.float() @ self.down.float()
+    def _updated_weight(self) -> Tensor:
+        weight: Tensor = self.base.unpack() if hasattr(self.base, "unpack") else self.base.weight
+        if isinstance(self.base, Conv1D):
+            weight = weight.T
+        return weight.float() + self.up.float() @ self.down.float()
 
 
-class _AdaptedTable(_Adapted):
+class _AdaptedEmbedding(_Adapted):
     @cached_property
     def _scale(self) -> float:
         """Gemma's embedding scales its rows."""

@@ -16,6 +16,7 @@ from runner.errors import ModelLoadError
 Settings = dict[str, Any]
 Tensors = Mapping[str, Stored]
 
+# GGUF's names, and those in config.json.
 _NAMES = {
     "context_length": "max_position_embeddings",
     "block_count": "num_hidden_layers",
@@ -50,15 +51,14 @@ def read_settings(metadata: Mapping[str, Any], tensors: Tensors) -> Settings:
     if not 0 < layers <= len(tensors):  # Building a model of billions of layers would never end.
         raise ValueError(f"its number of layers, {layers:,}")
     if architecture in GGUF_CONFIG_ARCHS:
+        # transformers wants the number of tokens in place of their list.
         counted = {**metadata, "tokenizer.ggml.tokens": len(metadata["tokenizer.ggml.tokens"])}
         return dict(get_gguf_config(counted, tuple(tensors)))
     require_architecture(architecture)
     stated = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     settings = {name: stated[key] for key, name in _NAMES.items() if stated.get(key)}
-    scaling = stated.get("rope.scaling.type", "none")
-    rope = {"rope_type": "default" if scaling == "none" else scaling, "rope_theta": 10_000.0}
     settings |= {
-        "rope_parameters": rope | {name: stated[key] for key, name in _ROPE_NAMES.items() if stated.get(key)},
+        "rope_parameters": _rope(stated),
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "pad_token_id": None,
@@ -69,11 +69,21 @@ def read_settings(metadata: Mapping[str, Any], tensors: Tensors) -> Settings:
 
 
 def require_architecture(architecture: str) -> None:
-    if architecture not in (known := sorted({*_ARCHITECTURES, *GGUF_CONFIG_ARCHS})):
+    known = sorted({*_ARCHITECTURES, *GGUF_CONFIG_ARCHS})
+    if architecture not in known:
         raise ModelLoadError(
             f"GGUF files of the architecture {architecture!r:.40} cannot be read, only those of "
             f"{', '.join(known)}; choose a copy of the model in safetensors"
         )
+
+
+def _rope(stated: Settings) -> Settings:
+    scaling = stated.get("rope.scaling.type", "none")
+    defaults = {"rope_type": "default" if scaling == "none" else scaling, "rope_theta": 10_000.0}
+    return defaults | {name: stated[key] for key, name in _ROPE_NAMES.items() if stated.get(key)}
+
+
+# Each function below gives what its architecture adds to the common `settings`. `stated` is the metadata.
 
 
 def _llama(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
@@ -88,18 +98,24 @@ def _llama(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
 
 
 def _llama3_scaling(divisors: list[float], theta: float) -> Settings:
-    """The file has only a divisor for each frequency. Between 1 and the factor, those lie on a line."""
-    factor, length, low, high = max(divisors), 8192, 1.0, 4.0
+    """Llama 3's settings, from the divisor that they gave each frequency, which is all that the file has.
+
+    A frequency is kept if it makes more than `high` turns in the original context, and divided by the factor
+    if fewer than `low`. In between, the share that is kept rises linearly, so two such points give both.
+    """
+    factor = max(divisors)
     if factor <= 1:
         return {}
-    line = [
-        (length * theta ** (-index / len(divisors)) / math.tau, (factor / divisor - 1) / (factor - 1))
-        for index, divisor in enumerate(divisors)
-        if 1 < divisor < factor
-    ]
-    if len(line) > 1:
-        width = (line[0][0] - line[-1][0]) / (line[0][1] - line[-1][1])
-        low = line[-1][0] - line[-1][1] * width
+    length, low, high = 8192, 1.0, 4.0
+    points = []
+    for index, divisor in enumerate(divisors):
+        if 1 < divisor < factor:
+            turns = length * theta ** (-index / len(divisors)) / math.tau
+            points.append((turns, (factor / divisor - 1) / (factor - 1)))
+    if len(points) > 1:
+        (most_turns, most_kept), (fewest_turns, least_kept) = points[0], points[-1]
+        width = (most_turns - fewest_turns) / (most_kept - least_kept)
+        low = fewest_turns - least_kept * width
         high = low + width
     scaling = {"factor": factor, "low_freq_factor": low, "high_freq_factor": high}
     return {"rope_type": "llama3", "original_max_position_embeddings": length, **scaling}
@@ -116,12 +132,12 @@ def _phi3(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
     return {"model_type": "phi3", "original_max_position_embeddings": original}
 
 
-def _qwen_experts(model_type: str, **fixed: Any) -> Callable[[Settings, Settings, Tensors], Settings]:
-    return lambda settings, stated, _: {
-        "model_type": model_type,
-        "num_experts": stated["expert_count"],
-        **fixed,
-    }
+def _qwen2_moe(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
+    return {"model_type": "qwen2_moe", "num_experts": stated["expert_count"]}
+
+
+def _qwen3_moe(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
+    return {"model_type": "qwen3_moe", "num_experts": stated["expert_count"], "norm_topk_prob": True}
 
 
 def _gemma2(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
@@ -141,11 +157,9 @@ def _gemma3(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
 
 
 def _gemma4(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
-    slides = stated["attention.sliding_window_pattern"]
-    heads, widths = (
-        value if isinstance(value, list) else [value] * len(slides)
-        for value in (settings["num_key_value_heads"], settings["intermediate_size"])
-    )
+    slides = stated["attention.sliding_window_pattern"]  # for each layer
+    heads = _for_each_layer(settings["num_key_value_heads"], len(slides))
+    widths = _for_each_layer(settings["intermediate_size"], len(slides))
     divisors = tensors["rope_freqs.weight"].read()  # Frequencies that do not rotate are divided away.
     rotating = float((divisors < 2).float().mean())
     full = settings["rope_parameters"] | {"rope_type": "proportional", "partial_rotary_factor": rotating}
@@ -171,6 +185,10 @@ def _gemma4(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
     }
 
 
+def _for_each_layer(value: int | list[int], layers: int) -> list[int]:
+    return value if isinstance(value, list) else [value] * layers
+
+
 def _gpt_oss(settings: Settings, stated: Settings, tensors: Tensors) -> Settings:
     settings["rope_parameters"]["truncate"] = False
     return {"model_type": "gpt_oss", "num_local_experts": stated["expert_count"]}
@@ -182,8 +200,8 @@ _ARCHITECTURES: Mapping[str, Callable[[Settings, Settings, Tensors], Settings]] 
     "smollm3": lambda *_: {"model_type": "smollm3"},
     "qwen2": lambda *_: {"model_type": "qwen2"},
     "qwen3": lambda *_: {"model_type": "qwen3"},
-    "qwen2moe": _qwen_experts("qwen2_moe"),
-    "qwen3moe": _qwen_experts("qwen3_moe", norm_topk_prob=True),
+    "qwen2moe": _qwen2_moe,
+    "qwen3moe": _qwen3_moe,
     "phi3": _phi3,
     "gemma2": _gemma2,
     "gemma3": _gemma3,

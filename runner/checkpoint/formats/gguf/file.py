@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ _TURN_ENDS = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 }
+# GGUF's names for advised sampling settings, and those in generation_config.json.
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 
 
@@ -67,7 +68,8 @@ class GgufModel:
     def tokenizer(self) -> Any:
         tokenizer = PreTrainedTokenizerFast(gguf_file=self._path.name, name_or_path=str(self._path.parent))
         if self._metadata.get("tokenizer.ggml.pre") in ("smollm", "starcoder", "command-r"):
-            backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(individual_digits=True)
+            backend = tokenizer.backend_tokenizer
+            digits = pre_tokenizers.Digits(individual_digits=True)  # a step that transformers leaves out
             backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
         prefix = "tokenizer.chat_template."
         named = {key.removeprefix(prefix): it for key, it in self._metadata.items() if key.startswith(prefix)}
@@ -102,31 +104,44 @@ class GgufModel:
     def _add(self, path: Path) -> None:
         with path.open("rb") as file:
             header = read_header(file.read)
-        require_readable(header)
+        _require_readable(header)
         self._metadata = header.metadata | self._metadata
         size = path.stat().st_size
         for name, entry in header.entries.items():
             self._kinds[name] = gguf.GGMLQuantizationType(entry.kind)
-            stored = self._stored[name] = _stored(path, entry)
-            if entry.offset + stored.nbytes > size:
+            self._stored[name] = _stored(path, entry)
+            if entry.offset + self._stored[name].nbytes > size:
                 raise ValueError(f"it ends before {name}")
 
     def _generation(self) -> dict[str, Any]:
         """The contents of a generation_config.json."""
-        metadata, tokens = self._metadata, self._metadata["tokenizer.ggml.tokens"]
-        texts = _TURN_ENDS - {"<|end|>"} if "<|return|>" in tokens else _TURN_ENDS  # There it ends a thought.
-        kinds = metadata.get("tokenizer.ggml.token_type") or [gguf.TokenType.CONTROL] * len(tokens)
-        ends = {at for at, text in enumerate(tokens) if text in texts and kinds[at] != gguf.TokenType.NORMAL}
-        ends |= set(_present(metadata, "tokenizer.ggml.{}_token_id", ("eos", "eot", "eom")).values())
-        sampling = _present(metadata, "general.sampling.{}", list(_SAMPLING))
-        return {"eos_token_id": sorted(ends)} | {_SAMPLING[name]: value for name, value in sampling.items()}
+        generation = {"eos_token_id": sorted(self._end_tokens())}
+        for key, name in _SAMPLING.items():
+            if f"general.sampling.{key}" in self._metadata:
+                generation[name] = self._metadata[f"general.sampling.{key}"]
+        return generation
+
+    def _end_tokens(self) -> set[int]:
+        metadata = self._metadata
+        keys = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+        ends = {metadata[key] for key in keys if key in metadata}
+        texts = metadata["tokenizer.ggml.tokens"]
+        kinds = metadata.get("tokenizer.ggml.token_type") or [gguf.TokenType.CONTROL] * len(texts)
+        turn_ends = _TURN_ENDS
+        if "<|return|>" in texts:  # gpt-oss, whose <|end|> only ends a thought
+            turn_ends = _TURN_ENDS - {"<|end|>"}
+        for token, text in enumerate(texts):
+            if text in turn_ends and kinds[token] != gguf.TokenType.NORMAL:
+                ends.add(token)
+        return ends
 
 
-def require_readable(header: Header) -> None:
+def _require_readable(header: Header) -> None:
     """Refuse by name an architecture or a type of tensor that cannot be read."""
-    if not header.metadata.get("split.no"):
-        if (kind := header.metadata.get("general.type", "model")) == "adapter":
-            raise ModelLoadError(f"this GGUF file is an {kind}, not a model; use PEFT's folder of it instead")
+    is_first_part = not header.metadata.get("split.no")  # Only that describes the model.
+    if is_first_part:
+        if header.metadata.get("general.type") == "adapter":
+            raise ModelLoadError("this GGUF file is an adapter, not a model; use PEFT's folder of it instead")
         require_architecture(str(header.metadata.get("general.architecture")))
     known = {kind.value: kind for kind in gguf.GGMLQuantizationType}
     for number in {entry.kind for entry in header.entries.values()}:
@@ -136,15 +151,11 @@ def require_readable(header: Header) -> None:
             raise ModelLoadError(f"GGUF tensors of type {name} cannot be read; choose a copy such as Q4_K_M")
 
 
-def _present(metadata: Mapping[str, Any], pattern: str, names: Sequence[str]) -> dict[str, Any]:
-    return {name: metadata[pattern.format(name)] for name in names if pattern.format(name) in metadata}
-
-
 def _stored(path: Path, entry: TensorEntry) -> Stored:
     """Floats as they are; anything else as [..., blocks, bytes of a block]."""
     kind = gguf.GGMLQuantizationType(entry.kind)
-    shape, dtype = entry.shape, _FLOATS.get(kind.name, torch.uint8)
-    if dtype == torch.uint8:
-        weights, size = gguf.GGML_QUANT_SIZES[kind]
-        shape = (*(shape[:-1] or (1,)), shape[-1] // weights, size)
-    return stored_at(path, entry.offset, shape, dtype)
+    if kind.name in _FLOATS:
+        return stored_at(path, entry.offset, entry.shape, _FLOATS[kind.name])
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    *rows, inputs = entry.shape
+    return stored_at(path, entry.offset, (*(rows or [1]), inputs // block_weights, block_bytes), torch.uint8)

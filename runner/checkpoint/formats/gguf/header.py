@@ -5,9 +5,10 @@ The `gguf` package's reader needs the whole file, and takes seconds over a large
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+# By GGUF's number for a type of value, its letter in `struct`.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MOST_BYTES = 2**28  # of one value; a length beyond this is damage
@@ -33,18 +34,26 @@ def read_header(read: Callable[[int], bytes]) -> Header:
     stream = _Stream(read)
     if stream.take(4) != b"GGUF":
         raise ValueError("it does not start as a GGUF file does")
-    version, tensors, values = stream.numbers("IQQ")
+    version, tensor_count, value_count = stream.numbers("IQQ")
     if version not in (2, 3):
         raise ValueError(f"it is of GGUF version {version}, not 2 or 3 in little-endian order")
-    metadata = {stream.string(): stream.value(*stream.numbers("I")) for _ in range(values)}
-    table = {}
-    for _ in range(tensors):
+    metadata = {}
+    for _ in range(value_count):
+        key = stream.string()
+        (kind,) = stream.numbers("I")
+        metadata[key] = stream.value(kind)
+    entries = {}
+    for _ in range(tensor_count):
         name = stream.string()
-        *sizes, kind, offset = stream.numbers(f"{stream.numbers('I')[0]}QIQ")
-        table[name] = (tuple(reversed(sizes)), kind, offset)
-    start = stream.position + -stream.position % (metadata.get("general.alignment") or 32)
+        (dimensions,) = stream.numbers("I")
+        *sizes, kind, offset = stream.numbers(f"{dimensions}QIQ")
+        entries[name] = TensorEntry(tuple(reversed(sizes)), kind, offset)
+
+    # The stored offsets count from the start of the data, which follows the header and is aligned.
+    alignment = metadata.get("general.alignment") or 32
+    data_start = stream.position + -stream.position % alignment
     return Header(
-        metadata, {name: TensorEntry(shape, kind, start + at) for name, (shape, kind, at) in table.items()}
+        metadata, {name: replace(it, offset=data_start + it.offset) for name, it in entries.items()}
     )
 
 
@@ -54,7 +63,8 @@ class _Stream:
         self.position = 0
 
     def take(self, count: int) -> bytes:
-        if count > _MOST_BYTES or len(data := self._read(count)) < count:
+        data = self._read(count) if count <= _MOST_BYTES else b""
+        if len(data) < count:
             raise ValueError("its header is cut short")
         self.position += count
         return data
@@ -63,7 +73,8 @@ class _Stream:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        length = int.from_bytes(self.take(8), "little")
+        return self.take(length).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
