@@ -21,9 +21,8 @@ def quantise(weights: Weights, quantization: str) -> Weights:
     """`weights` as int8, int4 or nf4. Those that are quantised already stay as they are."""
     if quantization == "none" or weights.scales is not None:
         return weights
-    return replace(
-        {"int8": _int8, "int4": _int4, "nf4": _nf4}[quantization](weights.values), bias=weights.bias
-    )
+    quantiser = {"int8": _int8, "int4": _int4, "nf4": _nf4}[quantization]
+    return replace(quantiser(weights.values), bias=weights.bias)
 
 
 def _int8(values: Tensor) -> Weights:
@@ -40,40 +39,54 @@ def _int8(values: Tensor) -> Weights:
 
 
 def _nf4(values: Tensor) -> Weights:
-    size, levels = GROUPS["nf4"], torch.tensor(NF4, device=values.device)
+    size = GROUPS["nf4"]
+    levels = torch.tensor(NF4, device=values.device)
     if values.is_cuda and not values.shape[1] % size:  # otherwise its groups would run from row to row
         from bitsandbytes.functional import quantize_4bit
 
         pairs, state = quantize_4bit(values.contiguous(), blocksize=size, quant_type="nf4")
-        codes, peaks = torch.cat([pairs >> 4, pairs & 15], dim=1), state.absmax
+        codes = torch.cat([pairs >> 4, pairs & 15], dim=1)
+        peaks = state.absmax
     else:
-        groups, bounds = _groups(values, size), (levels[:-1] + levels[1:]) / 2
+        groups = _groups(values, size)
         peaks = groups.abs().amax(dim=-1, keepdim=True)
-        codes = torch.bucketize(groups * (1 / peaks.clamp(min=1e-30)), bounds, out_int32=True)
-    return Weights(_rows(codes, values), None, peaks.view(len(values), -1), bits=4, group=size, levels=levels)
+        codes = torch.bucketize(groups * (1 / peaks.clamp(min=1e-30)), midpoints(levels), out_int32=True)
+    return Weights(
+        _rows(codes, values), scales=peaks.view(len(values), -1), bits=4, group=size, levels=levels
+    )
+
+
+def midpoints(levels: Tensor) -> Tensor:
+    """Where the nearest of some rising levels changes."""
+    return (levels[:-1] + levels[1:]) / 2
 
 
 def _int4(values: Tensor) -> Weights:
     """Zero stays exact, since a model's largest inputs meet its smallest weights.
 
-    Of a few step sizes it keeps the one that fits best, counting large weights for more.
+    Of a few step sizes it keeps the one that fits best by least squares, counting large weights for more.
     """
-    groups = _groups(values, GROUPS["int4"])
+    size = GROUPS["int4"]
+    groups = _groups(values, size)
     low, high = groups.aminmax(dim=-1, keepdim=True)
     low = low.clamp(max=0)
     extent = (high.clamp(min=0) - low).clamp(min=1e-30)
     importance = (groups.abs() + groups.abs().mean(dim=-1, keepdim=True)) / extent
-    zero = (-low / extent * 15).round()
-    best, codes, scales = torch.full_like(zero, -1), zero, zero
+    zero_point = (-low / extent * 15).round()
+
+    best_fit = torch.full_like(zero_point, -1)
+    codes = scales = zero_point
     for steps in (14, 14.5, 15, 15.5, 16):
-        levels = (groups * (steps / extent)).round().clamp(-zero, 15 - zero)
-        products, squares = ((importance * levels * it).sum(dim=-1, keepdim=True) for it in (groups, levels))
-        fitted = products / (squares + 1e-30)
-        better = fitted * products > best
-        codes, scales = (levels + zero).where(better, codes), fitted.where(better, scales)
-        best = best.maximum(fitted * products)
-    offsets = (8 - zero) * scales
-    return Weights(_rows(codes, values), None, scales[..., 0], offsets[..., 0], 4, GROUPS["int4"])
+        levels = (groups * (steps / extent)).round().clamp(-zero_point, 15 - zero_point)
+        products = (importance * levels * groups).sum(dim=-1, keepdim=True)
+        squares = (importance * levels * levels).sum(dim=-1, keepdim=True)
+        scale = products / (squares + 1e-30)
+        fit = scale * products  # how much of the weighted sum of squares it explains
+        codes = torch.where(fit > best_fit, levels + zero_point, codes)
+        scales = torch.where(fit > best_fit, scale, scales)
+        best_fit = best_fit.maximum(fit)
+    offsets = (8 - zero_point) * scales
+    return Weights(_rows(codes, values), scales=scales[..., 0], offsets=offsets[..., 0], bits=4, group=size)
 
 
 def _groups(values: Tensor, size: int) -> Tensor:

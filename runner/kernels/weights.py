@@ -31,28 +31,39 @@ class Weights:
             raise ValueError(f"weights must be a matrix, not of shape {tuple(self.values.shape)}")
         if not 0 < self.group < self.inputs:
             object.__setattr__(self, "group", self.inputs)
-        groups = (self.outputs, -(-self.inputs // self.group))
-        shapes = {"scales": groups, "offsets": groups, "levels": (16,)}
-        for name, shape in (shapes | {"bias": (self.outputs,), "order": (self.inputs,)}).items():
-            if (tensor := getattr(self, name)) is not None and tensor.shape != shape:
-                raise ValueError(f"{name} of shape {tuple(tensor.shape)} where {shape} is needed")
+        self._check_shapes()
         if self.scales is not None:
             self._check_codes()
         elif not self.values.is_floating_point() or self.values.itemsize == 1 or self.order is not None:
             raise ValueError(f"{self.values.dtype} codes without scales")
 
+    def _check_shapes(self) -> None:
+        by_group = (self.outputs, -(-self.inputs // self.group))
+        shapes = {
+            "scales": by_group,
+            "offsets": by_group,
+            "levels": (16,),
+            "bias": (self.outputs,),
+            "order": (self.inputs,),
+        }
+        for name, shape in shapes.items():
+            tensor = getattr(self, name)
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(f"{name} of shape {tuple(tensor.shape)} where {shape} is needed")
+
     def _check_codes(self) -> None:
-        kind = (self.values.dtype, self.bits)
-        if kind not in [(torch.float8_e4m3fn, 8), *((torch.uint8, bits) for bits in range(2, 9))]:
+        is_integer = self.values.dtype == torch.uint8 and 2 <= self.bits <= 8
+        is_fp8 = self.values.dtype == torch.float8_e4m3fn and self.bits == 8
+        if not (is_integer or is_fp8):
             raise ValueError(f"codes of {self.bits} bits in {self.values.dtype} are not supported")
         if self.levels is not None and self.bits != 4:
             raise ValueError(f"a table of levels for codes of {self.bits} bits")
         if self.group < self.inputs and self.group % GROUP_STEP:
             raise ValueError(f"groups of {self.group} inputs, which is not a multiple of {GROUP_STEP}")
-        if self.order is not None and not same(
-            self.order.long().sort().values, torch.arange(self.inputs, device=self.order.device)
-        ):
-            raise ValueError("an order that does not name each input once")
+        if self.order is not None:
+            each_input = torch.arange(self.inputs, device=self.order.device)
+            if not same(self.order.long().sort().values, each_input):
+                raise ValueError("an order that does not name each input once")
 
     @property
     def outputs(self) -> int:
@@ -74,14 +85,16 @@ class Weights:
             return self.values.float()
         if self.levels is not None:
             dense = self.levels.to(self.values.device, torch.float32)[self.values.int()]
+        elif self.values.is_floating_point():
+            dense = self.values.float()
         else:
-            dense = self.values.float() - (0 if self.values.is_floating_point() else 2 ** (self.bits - 1))
-        dense *= self._spread(self.scales)
+            dense = self.values.float() - 2 ** (self.bits - 1)
+        dense *= self._for_each_input(self.scales)
         if self.offsets is not None:
-            dense += self._spread(self.offsets)
+            dense += self._for_each_input(self.offsets)
         return dense if self.order is None else dense[:, self.order.argsort()]
 
-    def _spread(self, by_group: Tensor) -> Tensor:
+    def _for_each_input(self, by_group: Tensor) -> Tensor:
         return by_group.float().repeat_interleave(self.group, dim=1)[:, : self.inputs]
 
     def to(self, device: torch.device | str) -> "Weights":
@@ -95,11 +108,12 @@ class Weights:
     def take_inputs(self, start: int, stop: int) -> "Weights":
         """A run of inputs. The products of runs that cover a row add up, so only the first has the bias."""
         cuts = {start, stop} - {0, self.inputs}
-        step = self.group if self.group < self.inputs else 1
-        if cuts and (self.order is not None or any(cut % step for cut in cuts)):
+        cuts_a_group = self.group < self.inputs and any(cut % self.group for cut in cuts)
+        if cuts_a_group or (cuts and self.order is not None):
             raise ValueError(f"inputs {start} to {stop} are not whole groups of these weights")
         groups = slice(start // self.group, -(-stop // self.group))
-        scales, offsets = (None if it is None else it[:, groups] for it in (self.scales, self.offsets))
+        scales = None if self.scales is None else self.scales[:, groups]
+        offsets = None if self.offsets is None else self.offsets[:, groups]
         bias = None if start else self.bias
         return replace(self, values=self.values[:, start:stop], bias=bias, scales=scales, offsets=offsets)
 
@@ -117,9 +131,8 @@ class Weights:
         """The outputs of each part in turn, such as a gate's and then an up projection's."""
         first = parts[0]
         for part in parts[1:]:
-            if part.kind != first.kind or not (
-                same(part.order, first.order) and same(part.levels, first.levels)
-            ):
+            is_alike = same(part.order, first.order) and same(part.levels, first.levels)
+            if part.kind != first.kind or not is_alike:
                 raise ValueError("weights that are stored in different ways cannot be joined")
         return first._with_rows(lambda name: torch.cat([getattr(part, name) for part in parts]))
 

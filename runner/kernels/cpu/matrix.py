@@ -1,4 +1,4 @@
-"""Weights packed into panels for the native kernels, plain ones as narrowly as loses nothing."""
+"""Weights packed into panels for the native kernels. Plain ones take the smallest type that holds them."""
 
 import functools
 import math
@@ -16,10 +16,13 @@ from runner.kernels.matrix import Routes, narrow_scales
 from runner.kernels.weights import Weights
 
 _SLICE_ROWS = 1024  # Compare this many at a time, so that temporary copies stay small.
-_SPAN = 64  # the most inputs that are rounded together
+_MOST_SPAN = 64  # A span is a run of inputs that are rounded to bytes with one scale.
+_ALIGNMENT = 64  # bytes
 
 
 class Format(IntEnum):
+    """As native/matrix.h numbers them."""
+
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
@@ -52,48 +55,55 @@ class PanelLayout:
     panel_bytes: int
     parts: dict[str, slice]  # of its bytes, by their names in `abi.MatrixStruct`
     size: int
-    group: int = 0
+    group: int = 0  # for codes: inputs that share a scale, in whole spans
     span: int = 0
 
     @staticmethod
     def of(library: abi.Library, stack: Sequence[Weights]) -> "PanelLayout":
-        weights, panel = stack[0], 2 * library.lanes
-        form, group, span = _format(stack), 0, 0
+        weights = stack[0]
+        form = _format(stack)
+        group = span = 0
         if form in _PLAIN:
-            panel_bytes = panel * weights.inputs * _PLAIN[form].itemsize
+            row_bytes = weights.inputs * _PLAIN[form].itemsize
         else:
-            span = _SPAN // 2 if weights.bits == 6 else _SPAN  # whose sums must fit 16 bits
-            span = math.gcd(span, weights.group) if weights.group < weights.inputs else span
-            depth, group = (size + -size % span for size in (weights.inputs, weights.group))
-            header = (1 + (weights.offsets is not None)) * torch.float16.itemsize
-            panel_bytes = panel * (-(-depth // group) * header + depth * _CODE_BITS[form] // 8)
-        rows = weights.outputs + -weights.outputs % (2 * panel)  # whole strips
-        sizes = {
-            "panels": -(-weights.outputs // panel) * panel_bytes,
-            "bias": 4 * rows * (weights.bias is not None),
-            "factors": 4 * rows * (form not in _PLAIN),
-            "order": 4 * weights.inputs * (weights.order is not None),
-            "levels": 4 * 16 * (form is Format.TABLE4),
-            "table": 16 * (form is Format.TABLE4),
-        }
+            span = _span(weights)
+            group = _round_up(weights.group, span)
+            depth = _round_up(weights.inputs, span)
+            header_bytes = 2 if weights.offsets is None else 4  # a scale, and perhaps an offset, in float16
+            row_bytes = math.ceil(depth / group) * header_bytes + depth * _CODE_BITS[form] // 8
+
+        panel_rows = 2 * library.lanes
+        strip_rows = _round_up(weights.outputs, 2 * panel_rows)  # Results are computed two panels at a time.
+        sizes = {"panels": _round_up(weights.outputs, panel_rows) * row_bytes}
+        if weights.bias is not None:
+            sizes["bias"] = 4 * strip_rows
+        if form not in _PLAIN:
+            sizes["factors"] = 4 * strip_rows
+        if weights.order is not None:
+            sizes["order"] = 4 * weights.inputs
+        if form is Format.TABLE4:
+            sizes |= {"levels": 4 * 16, "table": 16}
+
         parts, end = {}, 0
         for name, size in sizes.items():
-            if size:
-                parts[name], end = slice(end, end + size), end + size + -size % 64
-        return PanelLayout(form, panel_bytes, parts, end, group, span)
+            parts[name] = slice(end, end + size)
+            end += _round_up(size, _ALIGNMENT)
+        return PanelLayout(form, panel_rows * row_bytes, parts, end, group, span)
 
 
 class PackedMatrix:
     """Takes and gives float32. With codes, it rounds each row of inputs to bytes and multiplies integers."""
 
     def __init__(self, library: abi.Library, stack: Sequence[Weights], arena: Arena) -> None:
-        self.library, self.count = library, len(stack)
+        self.library = library
+        self.count = len(stack)
         self.outputs, self.inputs = stack[0].values.shape
         layout = PanelLayout.of(library, stack)
         self.format = layout.format
         self.memory = arena.take(self.count * layout.size)
-        places = zip(stack, self.memory.split(layout.size), strict=True)
-        self.stack = (abi.MatrixStruct * self.count)(*(_pack(library, *place, layout) for place in places))
+        self.stack = (abi.MatrixStruct * self.count)()
+        for expert, memory in enumerate(self.memory.split(layout.size)):
+            self.stack[expert] = _pack(library, stack[expert], memory, layout)
         self.native: abi.MatrixStruct = self.stack[0]
 
     def multiply(self, x: Tensor) -> Tensor:
@@ -104,7 +114,8 @@ class PackedMatrix:
         return out
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
-        x, choices = self._checked(x), routes.choices.long().contiguous()
+        x = self._checked(x)
+        choices = routes.choices.long().contiguous()
         if x.ndim != 2 or len(x) not in (len(choices), choices.numel()):
             raise ValueError(f"rows of shape {tuple(x.shape)} for choices of shape {tuple(choices.shape)}")
         out = x.new_empty((choices.numel(), self.outputs))
@@ -113,9 +124,11 @@ class PackedMatrix:
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
-        ids, count = ids.long().contiguous(), self.count * self.outputs
-        if outside := [row for row in ids.view(-1).tolist() if not 0 <= row < count]:
-            raise IndexError(f"row {outside[0]} is outside a matrix of {count} rows")
+        ids = ids.long().contiguous()
+        row_count = self.count * self.outputs
+        for row in ids.view(-1).tolist():
+            if not 0 <= row < row_count:
+                raise IndexError(f"row {row} is outside a matrix of {row_count} rows")
         out = torch.empty((*ids.shape, self.inputs), dtype=torch.float32)
         self.library.read_rows(self.stack, abi.address(ids, torch.int64), ids.numel(), out.data_ptr())
         return out
@@ -128,7 +141,7 @@ class PackedMatrix:
 
 @contextmanager
 def exact_products(library: abi.Library) -> Iterator[None]:
-    """On this thread, widen the codes and leave the inputs unrounded.
+    """On this thread, dequantise the codes and leave the inputs unrounded.
 
     It is slow, and for checks: rounding turns the last bit of an input into a percent of the result.
     """
@@ -149,6 +162,7 @@ def _format(stack: Sequence[Weights]) -> Format:
 
 
 def _fits(values: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `dtype` holds each of the values exactly."""
     if dtype in (values.dtype, torch.float32):
         return True
     if values.is_meta or values.itemsize == 2:
@@ -156,38 +170,69 @@ def _fits(values: Tensor, dtype: torch.dtype) -> bool:
     return all(part.to(dtype).to(part.dtype).equal(part) for part in values.split(_SLICE_ROWS))
 
 
+def _span(weights: Weights) -> int:
+    """It must divide a group. With codes of 6 bits it is shorter, so that its sums still fit 16 bits."""
+    span = _MOST_SPAN // 2 if weights.bits == 6 else _MOST_SPAN
+    return math.gcd(span, weights.group) if weights.group < weights.inputs else span
+
+
+def _round_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
 def _pack(library: abi.Library, weights: Weights, memory: Tensor, layout: PanelLayout) -> abi.MatrixStruct:
-    addresses = {name: memory[part].data_ptr() for name, part in layout.parts.items()}
-    matrix = abi.MatrixStruct(outputs=weights.outputs, inputs=weights.inputs, **addresses)
-    matrix.panel_bytes, matrix.format = layout.panel_bytes, layout.format
-    extras = {"bias": None if weights.bias is None else weights.bias.detach().float()}
-    values, halves = weights.values, []
+    """Write one matrix into `memory`, and return the struct that describes it to native code."""
+    matrix = abi.MatrixStruct(
+        outputs=weights.outputs,
+        inputs=weights.inputs,
+        panel_bytes=layout.panel_bytes,
+        format=layout.format,
+        group=layout.group,
+        span=layout.span,
+        **{name: memory[part].data_ptr() for name, part in layout.parts.items()},
+    )
+
+    def write(part: str, vector: Tensor) -> None:
+        memory[layout.parts[part]].view(vector.dtype)[: len(vector)] = vector
+
+    if weights.bias is not None:
+        write("bias", weights.bias.detach().float())
     if layout.format in _PLAIN:
-        values = values.to(_PLAIN[layout.format])
-    else:
-        values = values if values.stride(1) == 1 else values.contiguous()
-        matrix.group, matrix.span, matrix.centre = layout.group, layout.span, 2 ** (weights.bits - 1)
-        unit = 1.0
-        if weights.levels is not None:
-            unit, matrix.centre = _best_unit(tuple(weights.levels.tolist())), 128
-            levels = weights.levels.float() / unit
-            extras |= {"levels": levels, "table": (levels.round() + 128).to(torch.uint8)}
-            weights = replace(weights, offsets=None if weights.offsets is None else weights.offsets / unit)
-        factors, weights = narrow_scales(weights)
-        extras |= {"factors": factors * unit, "order": None if weights.order is None else weights.order.int()}
-        halves = [it.contiguous() for it in (weights.scales, weights.offsets) if it is not None]
-        matrix.has_offsets = weights.offsets is not None
-    for name, extra in extras.items():
-        if extra is not None:
-            memory[layout.parts[name]].view(extra.dtype)[: len(extra)] = extra
-    source = abi.Source(values.data_ptr(), *values.stride(), *(it.data_ptr() for it in halves))
-    library.pack_matrix(matrix, source, torch.get_num_threads())
+        _write_panels(library, matrix, weights.values.to(_PLAIN[layout.format]))
+        return matrix
+
+    matrix.centre = 2 ** (weights.bits - 1)
+    matrix.has_offsets = weights.offsets is not None
+    unit = 1.0
+    if weights.levels is not None:  # The kernels multiply bytes, so the table is held in a unit of its own.
+        unit = _best_unit(tuple(weights.levels.tolist()))
+        levels = weights.levels.float() / unit
+        matrix.centre = 128
+        write("levels", levels)
+        write("table", (levels.round() + matrix.centre).to(torch.uint8))
+        if weights.offsets is not None:
+            weights = replace(weights, offsets=weights.offsets / unit)
+    if weights.order is not None:
+        write("order", weights.order.int())
+    factors, weights = narrow_scales(weights)
+    write("factors", factors * unit)
+    codes = weights.values if weights.values.stride(1) == 1 else weights.values.contiguous()
+    by_group = [tensor.contiguous() for tensor in (weights.scales, weights.offsets) if tensor is not None]
+    _write_panels(library, matrix, codes, *by_group)
     return matrix
+
+
+def _write_panels(library: abi.Library, matrix: abi.MatrixStruct, values: Tensor, *by_group: Tensor) -> None:
+    """`by_group` is the codes' scales, and then any offsets."""
+    source = abi.Source(values.data_ptr(), *values.stride(), *(tensor.data_ptr() for tensor in by_group))
+    library.pack_matrix(matrix, source, torch.get_num_threads())
 
 
 @functools.cache
 def _best_unit(levels: tuple[float, ...]) -> float:
     """The unit in which signed bytes come closest to the levels. MXFP4's come out exact."""
     exact = torch.tensor(levels, dtype=torch.float64)
-    units = exact.abs().max().clamp(min=1e-30) / torch.arange(64, 127.25, 0.125, dtype=torch.float64)[:, None]
-    return float(units[((exact / units).round() * units - exact).norm(dim=1).argmin()])
+    peak_bytes = torch.arange(64, 127.25, 0.125, dtype=torch.float64)  # what the largest level might become
+    units = exact.abs().max().clamp(min=1e-30) / peak_bytes[:, None]
+    errors = ((exact / units).round() * units - exact).norm(dim=1)
+    return float(units[errors.argmin()])

@@ -1,7 +1,5 @@
 """Quantises weights with native code, a slice at a time so that the temporary copies stay small."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -24,28 +22,41 @@ def quantise(library: abi.Library, weights: Weights, quantization: str) -> Weigh
 
 
 def _quantise(library: abi.Library, weights: Weights, scheme: str, group: int) -> Weights:
+    """A `group` of 0 is the whole row."""
     outputs, inputs = weights.values.shape
-    size = group or inputs + -inputs % GROUP_STEP
-    device, width = weights.values.device, inputs + -inputs % size
+    group_size = group or inputs + -inputs % GROUP_STEP
+    width = inputs + -inputs % group_size  # Native code takes whole groups.
+    device = weights.values.device
     codes = torch.empty((outputs, width), dtype=torch.uint8, device=device)
-    scales, offsets = torch.empty((2, outputs, width // size), dtype=torch.float32, device=device)
+    scales, offsets = torch.empty((2, outputs, width // group_size), dtype=torch.float32, device=device)
     levels = torch.tensor(reference.NF4, dtype=torch.float32)
-    bounds = (levels[:-1] + levels[1:]) / 2
-    step = max(1, _SLICE_WEIGHTS // width)
-    floats = torch.zeros((min(step, outputs), width), dtype=torch.float32)
-    for start in range(0, 0 if codes.is_meta else outputs, step):
-        part = _values(weights, slice(start, start + step), scheme)
-        floats[: len(part), :inputs] = part
-        tensors = (floats, bounds, codes[start], scales[start], offsets[start])
-        groups = abi.Groups(_SCHEMES.index(scheme), size, *(tensor.data_ptr() for tensor in tensors))
-        library.quantise_groups(groups, len(part) * width // size, torch.get_num_threads())
-    result = Weights(codes[:, :inputs], weights.bias, scales, group=group, bits=8 if scheme == "int8" else 4)
-    return replace(
-        result, offsets=offsets if scheme == "int4" else None, levels=levels if scheme == "nf4" else None
+
+    if not codes.is_meta:
+        bounds = reference.midpoints(levels)
+        slice_rows = max(1, _SLICE_WEIGHTS // width)
+        floats = torch.zeros((min(slice_rows, outputs), width), dtype=torch.float32)
+        for start in range(0, outputs, slice_rows):
+            rows = _plain_rows(weights, slice(start, start + slice_rows), scheme)
+            floats[: len(rows), :inputs] = rows
+            addresses = [
+                it.data_ptr() for it in (floats, bounds, codes[start], scales[start], offsets[start])
+            ]
+            groups = abi.Groups(_SCHEMES.index(scheme), group_size, *addresses)
+            library.quantise_groups(groups, len(rows) * width // group_size, torch.get_num_threads())
+    return Weights(
+        codes[:, :inputs],
+        bias=weights.bias,
+        scales=scales,
+        offsets=offsets if scheme == "int4" else None,
+        bits=8 if scheme == "int8" else 4,
+        group=group,
+        levels=levels if scheme == "nf4" else None,
     )
 
 
-def _values(weights: Weights, rows: slice, scheme: str) -> Tensor:
+def _plain_rows(weights: Weights, rows: slice, scheme: str) -> Tensor:
     if weights.scales is not None:
         return weights.take_outputs(rows).dense()
-    return weights.values[rows].half() if scheme == "int8" else weights.values[rows]
+    if scheme == "int8":  # which bitsandbytes makes from float16
+        return weights.values[rows].half()
+    return weights.values[rows]

@@ -2,7 +2,7 @@
 //
 // A panel is a run of groups. A group is its scales and perhaps its offsets, in float16, then its blocks.
 // A block holds 16 inputs, as four steps; a step gives each lane of two vectors four codes, one a byte.
-// Narrower codes share bytes. Their low bits (2 or 4) lie in one plane of vectors, and any others in a second.
+// Narrower codes share bytes. Their low bits (2 or 4) lie in one plane of vectors, the rest in another.
 #pragma once
 
 #include "matrix.h"
@@ -57,10 +57,11 @@ ALWAYS_INLINE inline void unpack_step(const char* block, int step, Bytes table, 
 }
 
 // One panel's weights but for their factors, as a FLOAT32 panel in the inputs' own order.
-inline void widen_codes(const Matrix& matrix, int64_t index, Vec* out) {
+inline void dequantise_panel(const Matrix& matrix, int64_t index, Vec* out) {
     const char* at = matrix.panel(index);
     Vec scales[2] = {}, offsets[2] = {};
-    with_format<CODES2, CODES8>(matrix.levels ? CODES4 : matrix.format, [&](auto format) {
+    const Format layout = matrix.levels ? CODES4 : matrix.format;  // The exact levels are looked up below.
+    with_format<CODES2, CODES8>(layout, [&](auto format) {
         for (int64_t first = 0; first < matrix.inputs; first += BLOCK, at += block_bytes(format)) {
             if (first % matrix.group == 0) {
                 for (int v = 0; v < 2; v++) {
@@ -76,7 +77,8 @@ inline void widen_codes(const Matrix& matrix, int64_t index, Vec* out) {
                 UNROLLED for (int v = 0; v < 2; v++) {
                     Ints codes = (Ints)w[v] >> int(k % 4 * 8) & 255;
                     Vec levels = __builtin_convertvector(codes - int(matrix.centre), Vec);
-                    for (int i = 0; matrix.levels && i < LANES; i++) levels[i] = matrix.levels[codes[i]];
+                    if (matrix.levels)
+                        for (int i = 0; i < LANES; i++) levels[i] = matrix.levels[codes[i]];
                     to[v] = levels * scales[v] + offsets[v];
                 }
             }
@@ -114,8 +116,11 @@ template <int SPAN>
 inline float scale_for(const float* x) {
     Ints peaks = {};  // As integers, a NaN is the largest, and so reaches the results.
     UNROLLED for (int i = 0; i < SPAN; i += LANES) {
-        Vec part = load(x + i), partner = LANES == 4 ? load(x + (i ^ 4)) : swap_lanes<4 % LANES>(part);
-        Vec sums = part + partner, sizes = magnitude(part) + magnitude(partner);
+        Vec part = load(x + i);
+        Vec partner = LANES == 4 ? load(x + (i ^ 4)) : swap_lanes<4 % LANES>(part);  // four inputs away
+        Vec sums = part + partner;
+        Vec sizes = magnitude(part) + magnitude(partner);
+        // |sum| + sum of |inputs| is twice the larger of the positive and the negative totals.
         Vec twice = magnitude(sums + swap_lanes<1>(sums)) + sizes + swap_lanes<1>(sizes);
         peaks = larger(peaks, (Ints)magnitude(twice));
     }
@@ -133,7 +138,8 @@ inline void round_span(const float* x, int32_t centre, Span* span) {
         store_bytes((char*)(span + 1) + i, codes);
     }
     int32_t sum = fold(sums, [](auto a, auto b) { return a + b; });
-    span->sum = scale * sum, span->correction = -centre * sum;
+    span->sum = scale * sum;
+    span->correction = -centre * sum;
 }
 
 // Nothing but the row itself has a say, so its results do not depend on the rows beside it.
@@ -185,8 +191,12 @@ __attribute__((noinline)) void multiply_codes(const Matrix& matrix, const char* 
     // The sums stay in memory, which leaves the registers to the inner loop.
     auto sums = (volatile StripRow*)out;
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = Vec{};
-    for (int64_t left = 0; x < end;) {
-        if (!left--) header = at, at += header_size, left = spans - 1;
+    for (int64_t spans_left = 0; x < end; spans_left--) {
+        if (!spans_left) {  // A group begins.
+            header = at;
+            at += header_size;
+            spans_left = spans;
+        }
         auto span = [first = x, stride](int r) ALWAYS_INLINE { return (const Span*)(first + r * stride); };
         x += sizeof(Span);
         Ints dots[ROWS][2];
@@ -204,7 +214,8 @@ __attribute__((noinline)) void multiply_codes(const Matrix& matrix, const char* 
                 UNROLLED for (int r = 0; r < ROWS; r++)
                     add_steps<NARROW>(w, x + r * stride + 4 * step, dots[r]);
             }
-            at += block_bytes(FORMAT), x += BLOCK;
+            at += block_bytes(FORMAT);
+            x += BLOCK;
         } while (--block);
         UNROLLED for (int v = 0; v < 2; v++) {
             Vec scales = widen_float16(header + v * PANEL);
@@ -218,7 +229,8 @@ __attribute__((noinline)) void multiply_codes(const Matrix& matrix, const char* 
                     sums[r][v] = with_offsets ? multiply_add(offsets, splat(span(r)->sum), sum) : sum;
                 }
             };
-            NARROW || has_offsets ? add(true) : add(false);
+            if (NARROW || has_offsets) add(true);
+            else add(false);
         }
     }
 }

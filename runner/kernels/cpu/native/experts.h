@@ -32,19 +32,26 @@ struct Routes {
     }
 
 private:
+    bool has_expert(int64_t pair) const { return 0 <= choices[pair] && choices[pair] < experts; }
+
     void sort() {
-        std::vector<int64_t> next(experts);
+        std::vector<int64_t> next(experts);  // each expert's count of pairs, and then its next free place
         for (int64_t pair = 0; pair < pairs; pair++)
-            if (uint64_t(choices[pair]) < uint64_t(experts)) next[choices[pair]]++;
+            if (has_expert(pair)) next[choices[pair]]++;
         Block* block = blocks;
         for (int64_t expert = 0, first = 0; expert < experts; expert++) {
-            int64_t rows = std::exchange(next[expert], first), parts = ceil_div(rows, BLOCK_ROWS);
-            for (int64_t part = 0; part < parts; part++, first += block++->rows)
-                *block = {expert, first, rows * (part + 1) / parts - rows * part / parts};
+            const int64_t rows = next[expert];
+            const int64_t parts = ceil_div(rows, BLOCK_ROWS);
+            next[expert] = first;
+            for (int64_t part = 0; part < parts; part++) {
+                const int64_t block_rows = rows * (part + 1) / parts - rows * part / parts;
+                *block++ = {expert, first, block_rows};
+                first += block_rows;
+            }
         }
         std::fill(block, blocks + block_count, Block{});
         for (int64_t pair = 0; pair < pairs; pair++) {
-            places[pair] = uint64_t(choices[pair]) < uint64_t(experts) ? next[choices[pair]]++ : -1;
+            places[pair] = has_expert(pair) ? next[choices[pair]]++ : -1;
             if (places[pair] >= 0) sorted[places[pair]] = pair;
         }
     }

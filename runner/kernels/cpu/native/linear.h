@@ -17,8 +17,8 @@ void multiply_few(P left, P right, const float* x, int64_t depth, StripRow* out)
         accumulate(sums, x + first, depth, count, [&](int64_t k, Vec* w) ALWAYS_INLINE {
             __builtin_prefetch(left.data + (first + k + ahead) * P::STEP);
             __builtin_prefetch(right.data + (first + k + ahead) * P::STEP);
-            left.widen(first + k, w);
-            right.widen(first + k, w + 2);
+            left.read(first + k, w);
+            right.read(first + k, w + 2);
         });
     };
     int64_t ahead = std::min<int64_t>(LOOKAHEAD / 2 / P::STEP, depth);
@@ -28,34 +28,38 @@ void multiply_few(P left, P right, const float* x, int64_t depth, StripRow* out)
         UNROLLED for (int v = 0; v < 4; v++) out[r][v] = sums[r][v];
 }
 
-// Meanwhile fetches `pace` bytes for each input, from `ahead` on. With KEEP, saves the widened weights.
+// Meanwhile fetches `pace` bytes for each input, from `ahead` on. With KEEP, saves the weights as floats.
 template <int ROWS, bool KEEP, class P>
 __attribute__((noinline)) void multiply_tile(P panel, const float* x, int64_t depth, const char* ahead,
-                                             int64_t pace, Vec* widened, Vec* out) {
+                                             int64_t pace, Vec* as_floats, Vec* out) {
     Vec sums[ROWS][2] = {};
     accumulate(sums, x, depth, depth, [&](int64_t k, Vec* w) ALWAYS_INLINE {
         __builtin_prefetch(ahead + k * pace);
-        panel.widen(k, w);
-        if constexpr (KEEP) widened[2 * k] = w[0], widened[2 * k + 1] = w[1];
+        panel.read(k, w);
+        if constexpr (KEEP) {
+            as_floats[2 * k] = w[0];
+            as_floats[2 * k + 1] = w[1];
+        }
     });
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < 2; v++) out[r * (STRIP / LANES) + v] = sums[r][v];
 }
 
-// Where widening costs, the first tile does it for the rest. Together they fetch the next panel.
+// Where converting to float32 costs, the first tile does it for the rest. Together they fetch the next panel.
 template <class P>
 void multiply_many(P panel, const float* x, int64_t rows, int64_t depth, Vec* out) {
-    int64_t tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(P::STEP, tiles);
+    const int64_t tiles = ceil_div(rows, TILE_ROWS);
+    const int64_t pace = ceil_div(P::STEP, tiles);  // each tile's share of an input's weights
     const char* ahead = panel.data + depth * (P::STEP - pace) + LOOKAHEAD;
-    bool reuse = tiles > 1 && !P::WIDENS_FREELY;
-    Vec* widened = reuse ? scratch(2 * depth) : nullptr;
-    Panel<FLOAT32> copy{(const char*)widened};
+    bool reuse = tiles > 1 && !P::CONVERTS_FREELY;
+    Vec* as_floats = reuse ? scratch(2 * depth) : nullptr;
+    Panel<FLOAT32> copy{(const char*)as_floats};
     for_each_tile(rows, [&](int64_t first, auto height) {
         const float* from = x + first * depth;
         Vec* to = out + first * (STRIP / LANES);
         if (!reuse) multiply_tile<height, false>(panel, from, depth, ahead, pace, nullptr, to);
         else if (first > 0) multiply_tile<height, false>(copy, from, depth, ahead, pace, nullptr, to);
-        else multiply_tile<height, !P::WIDENS_FREELY>(panel, from, depth, ahead, pace, widened, to);
+        else multiply_tile<height, !P::CONVERTS_FREELY>(panel, from, depth, ahead, pace, as_floats, to);
         ahead += depth * pace;
     });
 }
@@ -105,17 +109,20 @@ inline Rows prepare_rows(Team& team, const Matrix& matrix, const float* x, int64
 // out = x @ (one strip of the matrix).T + bias, for at most BLOCK_ROWS rows.
 inline void multiply_strip(const Matrix& matrix, int64_t strip, Rows x, int64_t rows, StripRow* out) {
     const float* floats = (const float*)x.data;
-    for (int half = 0; half < 2 && matrix.has_codes(); half++) {
-        if (x.rounded) {
-            multiply_rounded(matrix, 2 * strip + half, x.data, rows, out[0] + 2 * half);
-        } else {
-            Vec* widened = scratch(2 * matrix.inputs);
-            widen_codes(matrix, 2 * strip + half, widened);
-            Panel<FLOAT32> panel{(const char*)widened};
-            multiply_many(panel, floats, rows, matrix.inputs, out[0] + 2 * half);
+    if (matrix.has_codes()) {
+        for (int half = 0; half < 2; half++) {
+            const int64_t index = 2 * strip + half;
+            Vec* to = out[0] + 2 * half;
+            if (x.rounded) {
+                multiply_rounded(matrix, index, x.data, rows, to);
+            } else {
+                Vec* as_floats = scratch(2 * matrix.inputs);
+                dequantise_panel(matrix, index, as_floats);
+                multiply_many(Panel<FLOAT32>{(const char*)as_floats}, floats, rows, matrix.inputs, to);
+            }
         }
     }
-    with_format<FLOAT32, FLOAT16>(matrix.format, [&](auto format) {
+    with_format<FLOAT32, FLOAT16>(matrix.format, [&](auto format) {  // only for plain weights
         Panel<format> left{matrix.panel(2 * strip)}, right{matrix.panel(2 * strip + 1)};
         if (rows == 1) return multiply_few<1>(left, right, floats, matrix.inputs, out);
         if (rows == 2) return multiply_few<2>(left, right, floats, matrix.inputs, out);
@@ -136,7 +143,7 @@ inline void read_row(const Matrix& matrix, int64_t row, float* out) {
     auto copy = [&](auto panel, float factor) {
         for (int64_t k = 0; k < matrix.inputs; k++) {
             Vec w[2];
-            panel.widen(k, w);
+            panel.read(k, w);
             out[k] = w[row % PANEL / LANES][row % LANES] * factor;
         }
     };
@@ -144,9 +151,9 @@ inline void read_row(const Matrix& matrix, int64_t row, float* out) {
         copy(Panel<format>{matrix.panel(row / PANEL)}, 1);
     });
     if (!matrix.has_codes()) return;
-    Vec* widened = scratch(2 * matrix.inputs);
-    widen_codes(matrix, row / PANEL, widened);
-    copy(Panel<FLOAT32>{(const char*)widened}, matrix.factors[row]);
+    Vec* as_floats = scratch(2 * matrix.inputs);
+    dequantise_panel(matrix, row / PANEL, as_floats);
+    copy(Panel<FLOAT32>{(const char*)as_floats}, matrix.factors[row]);
 }
 
 // Ask for the lines that `write_strip` will need, which are far apart and often in another core's cache.
@@ -180,8 +187,10 @@ template <class Task>
 void share_strips(Team& team, int64_t rows, int64_t strips, Task task) {
     int64_t tiles = ceil_div(rows, TILE_ROWS), blocks = ceil_div(rows, BLOCK_ROWS);
     team.share(blocks * strips, [&](int64_t index) {
-        int64_t block = index / strips, first = tiles * block / blocks * TILE_ROWS;
-        task(first, std::min(rows, tiles * (block + 1) / blocks * TILE_ROWS) - first, index % strips);
+        const int64_t block = index / strips;  // The tiles are dealt evenly among the blocks.
+        const int64_t first = tiles * block / blocks * TILE_ROWS;
+        const int64_t end = std::min(rows, tiles * (block + 1) / blocks * TILE_ROWS);
+        task(first, end - first, index % strips);
     });
 }
 
@@ -195,12 +204,12 @@ struct Product {
 inline void linear(Team& team, const float* x, int64_t rows, std::initializer_list<Product> products) {
     for (const Product *begin = products.begin(), *end = begin; begin < products.end(); begin = end) {
         int64_t strips = 0;
-        while (end < products.end() && round_alike(begin->matrix, end->matrix))
-            strips += strips_of(end++->matrix);
+        for (; end < products.end() && round_alike(begin->matrix, end->matrix); end++)
+            strips += strips_of(end->matrix);
         const Rows inputs = prepare_rows(team, begin->matrix, x, rows, INPUTS);
         share_strips(team, rows, strips, [&](int64_t first, int64_t count, int64_t strip) {
             const Product* product = begin;
-            while (strip >= strips_of(product->matrix)) strip -= strips_of(product++->matrix);
+            for (; strip >= strips_of(product->matrix); product++) strip -= strips_of(product->matrix);
             const Matrix& matrix = product->matrix;
             StripRow result[BLOCK_ROWS];
             float* out = product->out + first * matrix.outputs;

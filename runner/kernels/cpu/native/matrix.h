@@ -1,4 +1,4 @@
-// Packed weights, and how the plain formats widen to float32. pack.h does the packing.
+// Packed weights, and how the plain formats are converted to float32. pack.h does the packing.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 
 // A panel holds this many outputs' weights: those for the first input, then those for the next, and so on.
 constexpr int PANEL = 2 * LANES;
+// A strip is two panels: the outputs that one task computes.
 constexpr int STRIP = 2 * PANEL;
 typedef Vec StripRow[STRIP / LANES];
 
@@ -36,12 +37,12 @@ template <Format FORMAT>
 struct Panel {
     static constexpr int STEP = (FORMAT == FLOAT32 ? 4 : 2) * PANEL;  // bytes for each input
     // With AVX2, bfloat16's shift and mask run on units that the products leave idle.
-    static constexpr bool WIDENS_FREELY = FORMAT == FLOAT32 || (FORMAT == BFLOAT16 && LANES == 8);
+    static constexpr bool CONVERTS_FREELY = FORMAT == FLOAT32 || (FORMAT == BFLOAT16 && LANES == 8);
 
     const char* data;
 
     // Two vectors of weights for input k.
-    ALWAYS_INLINE void widen(int64_t k, Vec* w) const {
+    ALWAYS_INLINE void read(int64_t k, Vec* w) const {
         const char* at = data + k * STEP;
         if constexpr (FORMAT == BFLOAT16) {
             Bits pairs = load<Bits>(at);  // the two vectors are interleaved

@@ -18,6 +18,7 @@ void pack_plain(const Matrix& matrix, const Source& source, int64_t index, int64
     for (int64_t first = 0; first < matrix.inputs; first += 64)
         for (int64_t r = 0, end = std::min(first + 64, matrix.inputs); r < rows; r++) {
             const T* from = (const T*)source.values + (index * PANEL + r) * source.row_stride;
+            // bfloat16's two vectors are interleaved.
             T* to = panel + (matrix.format == BFLOAT16 ? r % LANES * 2 + r / LANES : r);
             _Pragma("GCC unroll 8") for (int64_t k = first; k < end; k++) to[k * PANEL] = from[k * stride];
         }
@@ -96,13 +97,15 @@ inline float peak_of(const float* x, int64_t size) {
 }
 
 inline void quantise_int8(const float* x, int64_t size, char* codes, float* scale) {
-    float peak = peak_of(x, size), inverse = 1 / std::max(peak, 1e-30f) * 127;
+    float peak = peak_of(x, size);
+    float inverse = 1 / std::max(peak, 1e-30f) * 127;
     for (int64_t i = 0; i < size; i += LANES) store_bytes(codes + i, nearest(load(x + i) * inverse) ^ -128);
     *scale = peak / 127;
 }
 
 inline void quantise_nf4(const float* x, int64_t size, const float* bounds, char* codes, float* scale) {
-    float inverse = 1 / std::max(*scale = peak_of(x, size), 1e-30f);
+    *scale = peak_of(x, size);
+    float inverse = 1 / std::max(*scale, 1e-30f);
     for (int64_t i = 0; i < size; i += LANES) {
         Vec part = load(x + i) * inverse;
         Ints below = {};
@@ -116,7 +119,11 @@ inline void quantise_int4(const float* x, int64_t count, char* codes, float* sca
     Vec w[INT4_GROUP] = {}, importance[INT4_GROUP], low = {}, high = {}, mean = {};
     for (int64_t group = 0; group < count; group++)
         UNROLLED for (int i = 0; i < INT4_GROUP; i++) ((float*)(w + i))[group] = x[group * INT4_GROUP + i];
-    for (Vec each : w) low = smaller(low, each), high = larger(high, each), mean += magnitude(each);
+    for (Vec each : w) {
+        low = smaller(low, each);
+        high = larger(high, each);
+        mean += magnitude(each);
+    }
     const Vec range = larger(high - low, splat(1e-30f));
     for (int i = 0; i < INT4_GROUP; i++) importance[i] = (magnitude(w[i]) + mean / INT4_GROUP) / range;
     const Vec zero = __builtin_convertvector(nearest(-low / range * 15), Vec);
@@ -127,9 +134,11 @@ inline void quantise_int4(const float* x, int64_t count, char* codes, float* sca
             Vec level = smaller(larger(w[i] * inverse, -zero), 15 - zero);
             level = level + 0x1.8p23f - 0x1.8p23f;  // the nearest integer
             Vec weighted = importance[i] * level;
-            products += weighted * w[i], squares += weighted * level;
+            products += weighted * w[i];
+            squares += weighted * level;
         }
-        Vec fitted = products / squares, explained = fitted * products;
+        Vec fitted = products / squares;
+        Vec explained = fitted * products;
         best_inverse = explained > best ? inverse : best_inverse;
         scale = explained > best ? fitted : scale;
         best = larger(best, explained);
@@ -139,7 +148,8 @@ inline void quantise_int4(const float* x, int64_t count, char* codes, float* sca
             Ints code = nearest(load(x + i) * best_inverse[group]) + int(zero[group]);
             store_bytes(codes + i, smaller(larger(code, Ints{}), Ints{} + 15));
         }
-        scales[group] = scale[group], offsets[group] = (8 - zero[group]) * scale[group];
+        scales[group] = scale[group];
+        offsets[group] = (8 - zero[group]) * scale[group];
     }
 }
 

@@ -42,7 +42,7 @@ inline void with_constant(int64_t count, Body body) {
 template <int MOST = TILE_ROWS, class Body>
 inline void for_each_tile(int64_t rows, Body body) {
     for (int left = ceil_div(rows, MOST), first = 0; left > 0; left--) {
-        int height = (int(rows) - first + left - 1) / left;
+        int height = (int(rows) - first + left - 1) / left;  // the rows that remain, over the tiles that do
         with_constant<MOST>(height, [&](auto constant) { body(first, constant); });
         first += height;
     }
