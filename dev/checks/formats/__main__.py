@@ -4,7 +4,7 @@ The tools need two environments, because llmcompressor pins its own transformers
 
     A/bin/pip install torch llmcompressor
     B/bin/pip install torch transformers accelerate peft bitsandbytes gguf compressed-tensors auto-round \\
-        sentencepiece setuptools wheel
+        nvidia-modelopt sentencepiece setuptools wheel
     BUILD_CUDA_EXT=0 B/bin/pip install --no-build-isolation gptqmodel optimum
 
 llama.cpp's `llama-quantize` must be on the PATH. Files that are already in the folder are used again.
@@ -28,17 +28,23 @@ _TOKENS = 128
 # Mean gaps in nats, with and without the kernels that round a layer's inputs. The packages round to 16 bits.
 _MOST_GAP = {"off": 0.03, "auto": 0.1}
 _IN_BLOCKS = ("ct-fp8-block", "fp8-block")  # Blocks of 128 do not divide SmolLM2-135M's layers.
+_MODELOPT = ("modelopt-fp8", "modelopt-nvfp4")
 _EXPERTS = (
     *("ct-w4a16", "fp8-block", "gptq-4", "gptq-act-order", "awq"),  # transformers cannot read ct-fp8-block's
-    *("gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K"),
+    *("gguf-Q2_K", "gguf-Q3_K_M", "gguf-IQ3_S", "gguf-Q4_K_M", "gguf-Q5_K_M", "gguf-Q6_K"),
+    *_MODELOPT,
 )
+# Small random models: a folder, a model's type, and the formats to try on it.
+_RANDOM = (("wide", "qwen3", _IN_BLOCKS), ("experts", "qwen3_moe", _EXPERTS), ("fused", "gpt_oss", _MODELOPT))
+_MOST_GROWTH = {"gguf-Q2_K": 1.55, "gguf-Q3_K_M": 1.2, "gguf-IQ3_S": 1.35}  # memory / disk; otherwise 1.15
 
 
 def write_random(folder: Path, model_type: str, tokenizer_source: Path) -> None:
-    """A small Qwen3, dense or with experts."""
+    """A small model, with 8 experts if its type has any."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 768, "head_dim": 64}
-    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 8}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    counts["num_local_experts" if model_type == "gpt_oss" else "num_experts"] = 8
     config = AutoConfig.for_model(
         model_type, vocab_size=len(tokenizer), num_experts_per_tok=2, norm_topk_prob=True, **sizes, **counts
     )
@@ -49,8 +55,9 @@ def write_random(folder: Path, model_type: str, tokenizer_source: Path) -> None:
 
 
 def check(name: str, source: Path, folder: Path, args: argparse.Namespace) -> list[Check]:
-    label, checkpoint, logits = f"{folder.name}: `{name}`", folder / name, folder / f"{name}.pt"
-    log, writer = folder / f"{name}.log", args.llmcompressor if name.startswith("ct") else args.tools
+    label = f"{folder.name}: `{name}`"
+    checkpoint, logits, log = folder / name, folder / f"{name}.pt", folder / f"{name}.log"
+    writer = args.llmcompressor if name.startswith("ct") else args.tools
     text = " ".join(TEXT.read_text().split())
     tokens = AutoTokenizer.from_pretrained(source)(text).input_ids
     if not any(checkpoint.glob("*")) and not run_tool(writer, "writers.py", log, name, source, checkpoint):
@@ -70,13 +77,14 @@ def compare(
     checks = []
     for kernels, most in _MOST_GAP.items():
         with LLMPipeline(checkpoint, native_kernels=kernels) as llm:
-            gap, size = mean_gap(served_logprobs(llm, tokens[:_TOKENS]), expected), llm.info.weight_bytes
+            gap = mean_gap(served_logprobs(llm, tokens[:_TOKENS]), expected)
+            size = llm.info.weight_bytes
             is_right = gap <= most and llm.tokenize(text) == tokens
         checks.append(Check(f"{label}, gap with kernels {kernels}", f"{gap:.4f}", f"≤ {most}", is_right))
-    if not checkpoint.name.startswith("lora") and "Q3" not in checkpoint.name:  # which is widened
+    if not checkpoint.name.startswith("lora"):
         files = (*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.gguf"))
         ratio = size / sum(file.stat().st_size for file in files)
-        most = 1.6 if "Q5" in checkpoint.name or "Q6" in checkpoint.name else 1.15
+        most = _MOST_GROWTH.get(checkpoint.name, 1.15)
         checks.append(Check(f"{label}, memory / disk", f"{ratio:.2f}", f"≤ {most}", ratio <= most))
     return checks
 
@@ -92,15 +100,17 @@ def main() -> int:
     args = parser.parse_args()
 
     dense, root = download_model(REFERENCE_MODEL, progress=False), args.folder.resolve()
-    (root / "dense").mkdir(exist_ok=True)
+    (root / "dense").mkdir(parents=True, exist_ok=True)
     cases = [(name, dense, root / "dense") for name in args.only if name not in _IN_BLOCKS]
-    for label, model_type, names in (("wide", "qwen3", _IN_BLOCKS), ("experts", "qwen3_moe", _EXPERTS)):
-        if not (source := root / label / "source").exists():
+    for label, model_type, names in _RANDOM:
+        source = root / label / "source"
+        if not source.exists():
             write_random(source, model_type, dense)
         cases += [(name, source, root / label) for name in args.only if name in names]
     checks = []
     for case in cases:
-        checks += (found := check(*case, args))
+        found = check(*case, args)
+        checks += found
         say("; ".join(f"{it.name}: {it.measured}" for it in found))
     return conclude(checks)
 

@@ -1,7 +1,7 @@
 """Each GGUF architecture that is served, converted by llama.cpp's tools from a tiny original, against that.
 
 transformers' GGUF reader cannot be the reference here, since it leaves out part of many configurations.
-Its Q8_0 file is compared with that file widened again by llama.cpp. The tools are those
+Its Q8_0 file is compared with that file dequantised again by llama.cpp. The tools are those
 of `python -m dev.checks.formats`.
 """
 
@@ -156,7 +156,8 @@ def main() -> int:
     args = parser.parse_args()
     checks = []
     for name in args.only:
-        checks += (found := check(name, args.folder.resolve() / name.replace(" ", "-"), args.tools))
+        found = check(name, args.folder.resolve() / name.replace(" ", "-"), args.tools)
+        checks += found
         say("; ".join(f"{it.name}: {it.measured}" for it in found))
     return conclude(checks)
 

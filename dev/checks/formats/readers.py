@@ -9,12 +9,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
+from safetensors.torch import load_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    CompressedTensorsConfig,
+)
+
+
+def dequantised_modelopt(source: Path, checkpoint: Path) -> Any:
+    """transformers cannot read ModelOpt's files, so ModelOpt's own functions dequantise each matrix."""
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    stored = load_file(checkpoint / "model.safetensors")
+    plain = {name: tensor for name, tensor in stored.items() if not name.endswith(("_scale", "_scale_2"))}
+    for name, codes in plain.items():
+        is_fused = codes.ndim == 3  # gpt-oss's experts: [experts, inputs, outputs]
+        scales_name = f"{name}_weight_scale" if is_fused else f"{name}_scale"
+        if codes.dtype == torch.float8_e4m3fn:
+            plain[name] = from_quantized_weight(codes, stored[scales_name], "fp8", torch.float32)
+        elif codes.dtype == torch.uint8:
+            pairs, scales = (it.mT.contiguous() if is_fused else it for it in (codes, stored[scales_name]))
+            matrix = NVFP4QTensor((*pairs.shape[:-1], 2 * pairs.shape[-1]), torch.float32, pairs)
+            dense = matrix.dequantize(
+                scale=scales, double_scale=stored[f"{scales_name}_2"], block_sizes={-1: 16}
+            )
+            plain[name] = dense.mT if is_fused else dense
+    config = AutoConfig.from_pretrained(source)
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=plain, dtype=torch.float32)
 
 
 def load(name: str, source: Path, checkpoint: Path) -> Any:
     """Where a package would round a layer's inputs too, it is asked for its weights in float32 instead."""
     settings: dict[str, Any] = {"dtype": torch.float32, "device_map": "cpu"}
+    if name.startswith("modelopt"):
+        return dequantised_modelopt(source, checkpoint)
     if name.startswith("lora"):
         from peft import PeftModel
 

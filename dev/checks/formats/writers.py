@@ -1,6 +1,7 @@
 """Writes one checkpoint with its usual tool. It runs in that tool's environment, which lacks `runner`."""
 
 import importlib
+import json
 import subprocess
 import sys
 from collections.abc import Callable
@@ -61,6 +62,19 @@ def gptqmodel(source: Path, target: Path, **settings: Any) -> None:
     model.save(str(target))
 
 
+def modelopt(source: Path, target: Path, recipe: str) -> None:
+    """Afterwards only hf_quant_config.json states the scheme, as in ModelOpt's older exports."""
+    from modelopt.torch import export, quantization
+
+    ids = AutoTokenizer.from_pretrained(source)(_samples()[0], return_tensors="pt").input_ids
+    model = _load(source)
+    quantization.quantize(model, getattr(quantization, recipe), lambda calibrated: calibrated(ids))
+    export.export_hf_checkpoint(model, export_dir=target)
+    config = json.loads((target / "config.json").read_text())
+    del config["quantization_config"]
+    (target / "config.json").write_text(json.dumps(config))
+
+
 def llama_cpp(source: Path, target: Path, kind: str, *, tiny: bool = False) -> None:
     """llama.cpp's converter, of which auto-round carries a copy, and then its `llama-quantize`.
 
@@ -110,6 +124,7 @@ def peft(source: Path, target: Path, **settings: Any) -> None:
     model.save_pretrained(target)
 
 
+_GGUF_KINDS = ("BF16", "Q4_0", "Q4_1", "Q5_0", "Q8_0", "Q2_K", "Q3_K_M", "IQ3_S", "Q4_K_M", "Q5_K_M", "Q6_K")
 _NF4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 WRITERS: dict[str, Callable[[Path, Path], None]] = {
     "bnb-nf4": partial(bitsandbytes, **_NF4),
@@ -130,10 +145,9 @@ WRITERS: dict[str, Callable[[Path, Path], None]] = {
     "awq": partial(auto_round, form="auto_awq", bits=4, group_size=GROUP, sym=False),
     "auto-round": partial(auto_round, form="auto_round", bits=4, group_size=GROUP),
     "fp8-block": partial(auto_round, form="fp8", scheme="FP8_BLOCK"),
-    **{
-        f"gguf-{kind}": partial(llama_cpp, kind=kind)
-        for kind in ("BF16", "Q4_0", "Q4_1", "Q5_0", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M")
-    },
+    "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
+    "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    **{f"gguf-{kind}": partial(llama_cpp, kind=kind) for kind in _GGUF_KINDS},
     "lora": partial(peft, r=8, lora_alpha=16, target_modules="all-linear"),
     "lora-dora": partial(peft, r=4, use_dora=True, target_modules=["q_proj", "down_proj"]),
     "lora-mixed": partial(
