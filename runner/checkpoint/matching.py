@@ -11,7 +11,7 @@ from torch import nn
 from runner.checkpoint.completeness import require_complete
 from runner.checkpoint.experts import fuse, fused_names, turn_as_needed
 from runner.checkpoint.formats.coded import Coded, Source
-from runner.checkpoint.formats.renaming import Rules, Target, in_natural_order, only_stacks_and_joins
+from runner.checkpoint.formats.renaming import Destination, Rules, in_natural_order, only_stacks_and_joins
 from runner.checkpoint.storage.tensors import Stored
 from runner.errors import ModelLoadError
 
@@ -57,24 +57,24 @@ def _match_by_rules(
     rules, expected = Rules.of(skeleton), skeleton.state_dict()
     supplies: dict[str, Supply] = {}
     unmatched: dict[str, Source] = {}
-    to_convert: dict[str, list[tuple[Target, Source]]] = defaultdict(list)
+    to_convert: dict[str, list[tuple[Destination, Source]]] = defaultdict(list)
     for key in in_natural_order(tensors):
-        target = rules.target(key)
-        if target.name not in expected:
-            unmatched[target.key] = tensors[key]
-        elif target.converter:
-            to_convert[target.name].append((target, tensors[key]))
+        destination = rules.destination(key)
+        if destination.name not in expected:
+            unmatched[destination.key] = tensors[key]
+        elif destination.converter:
+            to_convert[destination.name].append((destination, tensors[key]))
         else:
-            supplies[target.name] = tensors[key]
+            supplies[destination.name] = tensors[key]
     for name, parts in to_convert.items():
         supplies |= _convert(skeleton, name, parts)
     return supplies, unmatched
 
 
-def _convert(skeleton: Any, name: str, parts: Sequence[tuple[Target, Source]]) -> dict[str, Supply]:
+def _convert(skeleton: Any, name: str, parts: Sequence[tuple[Destination, Source]]) -> dict[str, Supply]:
     """Plain tensors are left to the converter. For quantised ones, we do what it would."""
     converter = parts[0][0].converter
-    plain = {target.key: source for target, source in parts if isinstance(source, Stored)}
+    plain = {destination.key: source for destination, source in parts if isinstance(source, Stored)}
     if len(plain) == len(parts):
         results = converter.target_patterns  # several, if it splits a tensor
         names = [name.replace(results[0], result) for result in results]
@@ -84,7 +84,7 @@ def _convert(skeleton: Any, name: str, parts: Sequence[tuple[Target, Source]]) -
             f"quantised weights cannot be rearranged into {name}; choose an unquantised copy"
         )
     projections = [
-        [source for target, source in parts if target.pattern == pattern]
+        [source for destination, source in parts if destination.pattern == pattern]
         for pattern in converter.source_patterns
     ]
     return {name: fuse(skeleton, name, projections)}
@@ -97,7 +97,7 @@ def _match_experts(skeleton: Any, tensors: Mapping[str, Source]) -> tuple[dict[s
     others = []
     for key, source in tensors.items():
         candidates, projection = fused_names(key)
-        names = [rules.target(candidate).name for candidate in candidates]
+        names = [rules.destination(candidate).name for candidate in candidates]
         name = next((name for name in names if name in expected), None)
         if name:
             found[name][projection].append(source)

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """Where a stored tensor goes."""
 
     name: str  # of the parameter
@@ -41,17 +41,17 @@ class Rules:
     def of(cls, model: Any) -> "Rules":
         return cls(get_model_conversion_mapping(model), model)
 
-    def target(self, key: str) -> Target:
+    def destination(self, key: str) -> Destination:
         """Its name may be one that the model does not have."""
         renamed, _ = rename_source_key(key, self._renamings, [])
         name, pattern = rename_source_key(renamed, [], self._converters, self._prefix, self._names)
         if self._names is not None and name not in self._names:  # Perhaps a rule should not have applied.
             keeps_name = key in self._names and renamed not in self._names
-            return Target(key if keeps_name else renamed, renamed)
+            return Destination(key if keeps_name else renamed, renamed)
         if pattern is None:
-            return Target(name, renamed)
+            return Destination(name, renamed)
         converter = next(it for it in self._converters if pattern in it.source_patterns)
-        return Target(name, renamed, converter, pattern)
+        return Destination(name, renamed, converter, pattern)
 
 
 def is_converter(rule: Any) -> bool:

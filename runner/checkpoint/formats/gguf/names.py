@@ -81,13 +81,13 @@ def _as_in_model(source: Source, name: str, parameter: Tensor, architecture: str
 def _by_transformers(rules: Rules, tensors: Mapping[str, Source]) -> dict[str, Source]:
     named: dict[str, Source] = {}
     for key, source in sorted(tensors.items()):  # so that a gate comes before its up projection
-        target = rules.target(key)
-        if target.converter and len(target.converter.source_patterns) == 1:
-            for operation in target.converter.operations:
+        destination = rules.destination(key)
+        if destination.converter and len(destination.converter.source_patterns) == 1:
+            for operation in destination.converter.operations:
                 source = _converted(source, operation)
-        elif target.converter and target.name in named:
-            source = _joined(named[target.name], source, interleaved=False)
-        named[target.name] = source
+        elif destination.converter and destination.name in named:
+            source = _joined(named[destination.name], source, interleaved=False)
+        named[destination.name] = source
     return named
 
 
