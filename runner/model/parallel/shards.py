@@ -226,13 +226,6 @@ def _shard_update(update: Update, split: _Split) -> Update:
 
 def _regrouped(weights: Weights, shard: int) -> Weights:
     """The same weights, in groups small enough that no split falls inside one."""
-    group = math.gcd(weights.group, shard)
-    if weights.group in (group, weights.inputs):
+    if weights.group == weights.inputs:
         return weights
-
-    def repeated(per_group: Tensor | None) -> Tensor | None:
-        if per_group is None:
-            return None
-        return per_group.repeat_interleave(weights.group // group, 1)[:, : weights.inputs // group]
-
-    return replace(weights, scales=repeated(weights.scales), offsets=repeated(weights.offsets), group=group)
+    return weights.regrouped(math.gcd(weights.group, shard))
