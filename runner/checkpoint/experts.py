@@ -17,7 +17,7 @@ from runner.checkpoint.formats.coded import DECODING_ERRORS, Coded, Source, as_c
 from runner.checkpoint.formats.joining import join, stack
 from runner.checkpoint.storage.tensors import Stored
 
-_EXPERTS = r"(?P<layer>.+?)(\.moe)?(\.experts)+"
+_EXPERTS = r"(?P<owner>(?P<layer>.+?)(\.moe)?(\.experts)+)"
 _PROJECTION = r"(?P<projection>(gate_up|gate|up|down)_proj)"
 _KIND = r"(?P<kind>weight|bias)"
 _LAYOUTS = (
@@ -34,17 +34,25 @@ def fused_names(key: str) -> tuple[list[str], str]:
         if match:
             projection = match["projection"]
             wholes = ["gate_up_proj", projection] if projection in ("gate_proj", "up_proj") else [projection]
-            owners = [f"{match['layer']}.experts", key[: match.end(3)]]
+            owners = [f"{match['layer']}.experts", match["owner"]]
             suffix = "_bias" if match["kind"] == "bias" else ""
             return [f"{owner}.{whole}{suffix}" for owner in owners for whole in wholes], projection
     return [], ""
+
+
+def has_known_order(skeleton: Any, name: str, key: str) -> bool:
+    """Whether the rows of the tensor `key` can be placed in the parameter `name`.
+
+    llmcompressor fuses a gate and an up projection end to end, even for a model that interleaves them.
+    """
+    return not (key.endswith(".experts.gate_up_proj.weight") and _is_interleaved(_owner(skeleton, name)))
 
 
 def fuse(skeleton: Any, name: str, projections: Sequence[Sequence[Source]]) -> Source:
     """The parameter `name`, from the experts of its one projection, or of a gate and an up projection."""
     if len({len(experts) for experts in projections}) > 1:
         raise mismatch(skeleton, [name], "some of its parts are missing")
-    interleaved = not getattr(_owner(skeleton, name), "is_concatenated", True)  # as gpt-oss's are
+    interleaved = _is_interleaved(_owner(skeleton, name))
     if name.endswith("_bias"):
         return _fused_biases(skeleton, name, projections, interleaved)
     stacks = [stack([as_coded(expert) for expert in experts]) for experts in projections]
@@ -99,6 +107,11 @@ def _fused_biases(
 
 def _owner(skeleton: Any, name: str) -> Any:
     return skeleton.get_submodule(name.rpartition(".")[0])
+
+
+def _is_interleaved(module: Any) -> bool:
+    """Whether the outputs of its gate and its up projection alternate, as gpt-oss's do."""
+    return not getattr(module, "is_concatenated", True)
 
 
 def _is_transposed(module: Any) -> bool:

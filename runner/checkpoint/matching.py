@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from runner.checkpoint.completeness import require_complete
-from runner.checkpoint.experts import fuse, fused_names, turn_as_needed
+from runner.checkpoint.experts import fuse, fused_names, has_known_order, turn_as_needed
 from runner.checkpoint.formats.coded import Coded, Source
 from runner.checkpoint.formats.renaming import Destination, Rules, in_natural_order, only_stacks_and_joins
 from runner.checkpoint.storage.tensors import Stored
@@ -99,7 +99,7 @@ def _match_experts(skeleton: Any, tensors: Mapping[str, Source]) -> tuple[dict[s
         candidates, projection = fused_names(key)
         names = [rules.destination(candidate).name for candidate in candidates]
         name = next((name for name in names if name in expected), None)
-        if name:
+        if name and has_known_order(skeleton, name, key):
             found[name][projection].append(source)
         else:
             others.append(key)

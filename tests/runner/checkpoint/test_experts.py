@@ -92,8 +92,7 @@ LAYOUTS = {
 }
 
 
-def save_layout(sources, folder, layout):
-    family, name, lay_out = LAYOUTS[layout]
+def save_layout(sources, folder, family, name, lay_out):
     quantise, settings = FORMATS[name]
     plain = load_file(sources[family] / "model.safetensors")
     stored = dict(plain)
@@ -109,12 +108,18 @@ def save_layout(sources, folder, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_experts_are_read_as_they_were_written(sources, tmp_path, layout):
-    quantised, model = save_layout(sources, tmp_path, layout)
+    quantised, model = save_layout(sources, tmp_path, *LAYOUTS[layout])
     assert gap(served(quantised, native_kernels="off")[0], own_logprobs(model)) < 2e-3
 
 
+def test_experts_whose_rows_may_be_in_either_order_are_an_unsupported_layout(sources, tmp_path):
+    quantised, _ = save_layout(sources, tmp_path, "gpt_oss", "w4a16", fused("{}.weight{}"))
+    with pytest.raises(ModelLoadError, match="unsupported layout"):
+        LLMPipeline(quantised)
+
+
 def test_one_scale_may_serve_all_the_experts(sources, tmp_path):
-    quantised, model = save_layout(sources, tmp_path, "modelopt fp8")
+    quantised, model = save_layout(sources, tmp_path, *LAYOUTS["modelopt fp8"])
 
     def share_scales(tensors):
         for name in [name for name in tensors if name.endswith("_weight_scale")]:
@@ -128,7 +133,7 @@ def test_one_scale_may_serve_all_the_experts(sources, tmp_path):
 
 @pytest.mark.parametrize("lost", ["3.gate_proj.bias", "3.down_proj.bias", ".up_proj.bias", ".up_proj.weight"])
 def test_experts_that_lack_a_part_are_refused(sources, tmp_path, lost):
-    quantised, _ = save_layout(sources, tmp_path, "apart with biases")
+    quantised, _ = save_layout(sources, tmp_path, *LAYOUTS["apart with biases"])
     edit_tensors(quantised / "model.safetensors", lambda all: [all.pop(it) for it in list(all) if lost in it])
     with pytest.raises(ModelLoadError, match=r"do not match config\.json"):
         LLMPipeline(quantised)
