@@ -120,26 +120,27 @@ class ReferenceRecurrences:
         decay, views = log_decay.float().exp(), shape.views(states)
 
         sources, turns = _schedule(batch)
-        zeros, output = states.new_zeros(shape.state), states.new_zeros(value.shape)
-        state = torch.stack([zeros if it == NO_SLOT else shape.read(states, it) for it in sources.tolist()])
+        state, output = shape.gather(states, sources), states.new_zeros(value.shape)
+        state[sources == NO_SLOT] = 0
         for tokens in turns:
-            before = state[: len(tokens)]
-            state, added = before * decay[tokens, :, None], value[tokens].float()
+            state = state[: len(tokens)]
+            # A target gets the matrix from before the token, and the token's update as pending.
+            (kept,) = (batch.targets[tokens] != NO_SLOT).nonzero(as_tuple=True)
+            targets = batch.targets[tokens[kept]]
+            sides, slots = targets // len(states), targets % len(states)
+            views.matrices[slots] = state[kept]
+
+            state *= decay[tokens, :, None]
+            added = value[tokens].float()
             if beta is not None:
                 recalled = (state @ key[tokens, :, :, None]).squeeze(3)
                 added = (added - recalled) * beta[tokens, :, None]
             state.addcmul_(added[..., None], key[tokens, :, None])
             output[tokens] = (state @ query[tokens, :, :, None]).squeeze(3)
 
-            # A target gets the matrix from before the token, and the token's update as pending.
-            (kept,) = (batch.targets[tokens] != NO_SLOT).nonzero(as_tuple=True)
-            targets = batch.targets[tokens[kept]]
-            sides, slots = targets // len(states), targets % len(states)
-            views.matrices[slots], views.values[slots] = before[kept], added[kept]
-            views.keys[slots, :, sides], views.decays[slots, :, sides] = (
-                key[tokens[kept]],
-                decay[tokens[kept]],
-            )
+            views.values[slots] = added[kept]
+            views.keys[slots, :, sides] = key[tokens[kept]]
+            views.decays[slots, :, sides] = decay[tokens[kept]]
             views.pending_sides[slots] = sides[:, None, None].float()
         return output.to(value.dtype)
 

@@ -96,10 +96,17 @@ class ScanShape:
         )
 
     def read(self, memory: Tensor, state: int) -> Tensor:
-        side, slot = divmod(state, len(memory))
-        matrix, value, pending_side, keys, decays = (part[slot] for part in self.views(memory))
-        updated = torch.addcmul(matrix * decays[:, side, None], value[:, :, None], keys[:, side, None])
-        return updated.where(pending_side[:, :, None] == side, matrix)
+        return self.gather(memory, torch.tensor([state], device=memory.device))[0]
+
+    def gather(self, memory: Tensor, states: Tensor) -> Tensor:
+        """A copy of the states with these ids."""
+        views, sides, slots = self.views(memory), states // len(memory), states % len(memory)
+        is_pending = (views.pending_sides[slots] == sides[:, None, None])[..., None]  # for each row
+        # An update that is not pending may never have been written, and so may hold NaN.
+        decays = views.decays[slots, :, sides, None].where(is_pending, 1)
+        values = views.values[slots, :, :, None].where(is_pending, 0)
+        keys = views.keys[slots, :, sides, None].where(is_pending.any(2, keepdim=True), 0)
+        return views.matrices[slots].mul_(decays).addcmul_(values, keys)
 
     def write(self, memory: Tensor, state: int, values: Tensor) -> None:
         """The slot's other state is lost."""

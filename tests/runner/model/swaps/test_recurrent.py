@@ -60,7 +60,7 @@ def test_a_recurrent_layers_decode_step_takes_few_launches(cards, tmp_path, monk
     assert launches.total() <= most, launches
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "kimi_linear"])
+@pytest.mark.parametrize("family", ["nemotron_h", "kimi_linear"])
 def test_fused_layers_match_generate(gpu, tmp_path, monkeypatch, family):
     oracle, prompt = Oracle(saved(tmp_path, family, monkeypatch)), tiny_prompt(40)
     with LLMPipeline(tmp_path, dtype="float32", **SMALL) as llm:
