@@ -21,11 +21,11 @@ class Endpoint(StrEnum):
         return {"chat": "v1/chat/completions", "completions": "v1/completions", "llm": "llm"}[self]
 
     def streaming_request(self, body: Body, model: str) -> Body:
-        """Turn a body that holds `messages` into this endpoint's streaming request."""
+        """Turn a body that holds `messages`, or a `prompt`, into this endpoint's streaming request."""
         request = {"model": model, "stream": True, **body}
         if self is not Endpoint.LLM:
             request.setdefault("stream_options", {"include_usage": True})
-        if self is Endpoint.COMPLETIONS:
+        if self is Endpoint.COMPLETIONS and "messages" in request:
             texts = (str(message.get("content") or "") for message in request.pop("messages"))
             request["prompt"] = "\n".join(texts)
         return request

@@ -16,9 +16,11 @@ from statistics import mean, quantiles
 
 import psutil
 
+from dev.bench.contenders import Running
 from dev.bench.timing import fixed_length, fresh_prompt, in_turn, seconds, throughput
+from dev.bench.workloads import THROUGHPUT, Load
 from dev.results import print_table, say
-from dev.servers import REFERENCE_MODEL
+from dev.servers import REFERENCE_MODEL, worker
 from runner import LLMPipeline, Prompt
 
 Rows = Iterator[tuple[str, float, float, str]]  # what, its figure, the figure it is set against, their unit
@@ -151,7 +153,21 @@ def gaps(llm: LLMPipeline, rounds: int) -> Rows:
     yield "the same, against their mean meanwhile", p99, mean(during), "ms"
 
 
-FEATURES = {measure.__name__: measure for measure in (choices, sampling, contexts, restoring, guessing, gaps)}
+def http(llm: LLMPipeline, rounds: int) -> Rows:
+    load = Load(128, 128, (16, 16), (64, 64), token_ids=range(1000, 9000))
+    with worker(llm.info.model_id, SPECULATION="off", CAPACITY=load.clients) as server:
+
+        def served() -> float:
+            return load.measure(Running(server.url, {}), "http", time.time_ns())[THROUGHPUT] or 0.0
+
+        def called() -> float:
+            return throughput(llm, [fresh_prompt(16) for _ in range(load.clients)], fixed_length(64))
+
+        over_http, in_library = in_turn(rounds, served, called)
+    yield "128 streams over HTTP, against `generate_batch`", over_http, in_library, "tokens/s"
+
+
+FEATURES = {each.__name__: each for each in (choices, sampling, contexts, restoring, guessing, gaps, http)}
 
 
 def main() -> None:

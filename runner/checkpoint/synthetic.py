@@ -1,5 +1,6 @@
 """Writes a model with random weights, for measuring and checking a machine with nothing downloaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ class ModelShape:
     experts: int = 0
 
 
-def save_random_model(folder: str | Path, shape: ModelShape, device: str = "cpu") -> None:
+def save_random_model(folder: str | Path, shape: ModelShape) -> None:
     """In bfloat16, the same at every call. Token N is the word `wN`, and no token ends a reply."""
     mixture: dict[str, Any] = {
         "num_experts": shape.experts,
@@ -43,15 +44,18 @@ def save_random_model(folder: str | Path, shape: ModelShape, device: str = "cpu"
         eos_token_id=None,
         **(mixture if shape.experts else {}),
     )
-    with BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device(device):
+    with BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    _word_tokenizer(shape.vocab).save_pretrained(folder)
+    save_word_tokenizer(folder, [f"w{token}" for token in range(shape.vocab)])
 
 
-def _word_tokenizer(size: int) -> Any:
-    words = Tokenizer(models.WordLevel({f"▁w{token}": token for token in range(size)}, "▁w0"))
-    words.pre_tokenizer = pre_tokenizers.Metaspace()
-    words.decoder = decoders.Metaspace()
+def save_word_tokenizer(folder: str | Path, words: Sequence[str]) -> None:
+    """Each word is one token, and any other word is the first of them."""
+    vocabulary = {f"▁{word}": token for token, word in enumerate(words)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=f"▁{words[0]}"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
     template = "{{ messages | map(attribute='content') | join(' ') }}"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+    fast.save_pretrained(folder)
