@@ -131,7 +131,8 @@ def test_a_step_that_fails_after_writing_is_retried_exactly(case, monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "gemma4"])
 def test_a_card_that_runs_a_step_ahead_replays_graphs_and_stays_exact(gpu, tmp_path, family):
     prompts = [PROMPT, tiny_prompt(3), tiny_prompt(30)]
-    with served(tmp_path, family, max_num_seqs=4, max_memory={0: 2**26}) as llm:
+    # The budget leaves room for a real card's cuBLAS workspaces, which take up to 32 MiB for each stream.
+    with served(tmp_path, family, max_num_seqs=4, max_memory={0: 2**31}, kv_cache_bytes=2**24) as llm:
         assert llm.info.kernels[0] == "triton attention"
         assert llm.info.kernels[-1] == "CUDA graphs"
         assert ("triton recurrences" in llm.info.kernels) == (family != "gemma4")
