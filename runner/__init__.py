@@ -18,8 +18,8 @@ from runner.errors import (
     StateError,
 )
 from runner.options import LoadOptions
-from runner.params import Chat, Infill, Prompt, SamplingParams
-from runner.replies import Choice, Chunk, Reply, TokenLogprob, ToolCall, Usage
+from runner.params import Chat, Infill, PoolingParams, Prompt, SamplingParams
+from runner.replies import Choice, Chunk, PoolingOutput, RankedDocument, Reply, TokenLogprob, ToolCall, Usage
 from runner.status import EngineStats, ModelInfo
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from runner.model.machine import check_machine
     from runner.model.parallel.ranks import run_rank
     from runner.pipeline import LLMPipeline
-    from runner.request import Request
+    from runner.request import PoolingRequest, Request
     from runner.self_test import run_self_test
     from runner.state.context import Context
     from runner.state.slots import Slot
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Context": "runner.state.context",
     "LLMPipeline": "runner.pipeline",
+    "PoolingRequest": "runner.request",
     "Request": "runner.request",
     "Slot": "runner.state.slots",
     "Stream": "runner.stream",
@@ -61,7 +62,11 @@ __all__ = [
     "ModelInfo",
     "ModelLoadError",
     "OverloadedError",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequest",
     "Prompt",
+    "RankedDocument",
     "Reply",
     "Request",
     "RunnerError",

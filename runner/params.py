@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from runner.errors import InvalidRequestError
 
@@ -40,6 +40,7 @@ class Infill:
 
 # Text and token ids are continued as they are; messages go through the chat template.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat | Infill
+PoolingInput: TypeAlias = str | Sequence[int]
 
 CONSTRAINTS = ("json_schema", "grammar", "regex", "choice")
 _OPTIONAL = (
@@ -158,6 +159,30 @@ class SamplingParams:
             object.__setattr__(self, "choice", _strings("choice", self.choice))
             if not self.choice:
                 raise InvalidRequestError("choice must list at least one string", "choice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """How one request embeds or reranks. docs/embeddings.md describes each field."""
+
+    dimensions: int | None = None
+    prompt_name: str | None = None  # one of the model's own prompts, such as "query"
+    instruction: str | None = None  # a prompt's text, in place of that
+    truncate_prompt_tokens: int | None = None  # -1: as many as fit; None: a long input is an error
+    truncation_side: Literal["left", "right"] | None = None  # None: the tokenizer's own
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    use_activation: bool = True  # False leaves an embedding unnormalised, and a score a logit
+
+    def __post_init__(self) -> None:
+        for name in ("dimensions", "truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc"):
+            value = getattr(self, name)
+            is_as_many_as_fit = name == "truncate_prompt_tokens" and value == -1
+            if value is not None and not is_as_many_as_fit:
+                _check_number(name, value, 1, math.inf, whole=True)
+        if self.truncation_side not in (None, "left", "right"):
+            message = f"truncation_side must be left or right, not {self.truncation_side!r:.40}"
+            raise InvalidRequestError(message, "truncation_side")
 
 
 def advised_sampling(generation_config: Mapping[str, Any]) -> dict[str, float]:

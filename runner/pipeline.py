@@ -2,17 +2,21 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from runner.engine.loop import CLOSED
 from runner.errors import InvalidRequestError
+from runner.model.tasks import require_task
 from runner.options import LoadOptions
-from runner.params import Prompt, SamplingParams
-from runner.replies import Reply
-from runner.request import Request
+from runner.params import PoolingInput, PoolingParams, Prompt, SamplingParams
+from runner.replies import PoolingOutput, RankedDocument, Reply
+from runner.request import PoolingRequest, Request
 from runner.runtime.lease import Lease
 from runner.state.context import Context
 from runner.state.slots import Slot
@@ -107,8 +111,47 @@ class LLMPipeline:
         self._lease.submit(*deliveries)
         return [Stream(delivery, partial(self._lease.forget, delivery)) for delivery in deliveries]
 
+    def embed(self, inputs: str | Iterable[PoolingInput], params: PoolingParams | None = None) -> np.ndarray:
+        """float32: a row for each text or list of token ids, or a single vector for a single text."""
+        embeddings = self._pooled(self.prepare_embed(inputs, params)).values
+        return embeddings[0] if isinstance(inputs, str) else embeddings
+
+    def rerank(
+        self, query: str, documents: Iterable[str], params: PoolingParams | None = None
+    ) -> list[RankedDocument]:
+        """Score each document's relevance to `query`. The best comes first."""
+        return self._pooled(self.prepare_rerank(query, documents, params)).ranking()
+
+    def prepare_embed(
+        self,
+        inputs: str | Iterable[PoolingInput],
+        params: PoolingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> PoolingRequest:
+        """The slow half of `embed`: checks and tokens. Keep it off an event loop."""
+        preparer = self._lease.runtime.pooling_preparer("embed")
+        return preparer.embed(inputs, params or PoolingParams(), cache_salt)
+
+    def prepare_rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        params: PoolingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> PoolingRequest:
+        """The slow half of `rerank`."""
+        preparer = self._lease.runtime.pooling_preparer("rerank")
+        return preparer.rerank(query, documents, params or PoolingParams(), cache_salt)
+
+    def submit_pooling(self, request: PoolingRequest) -> Future[PoolingOutput]:
+        """The instant half of `embed` and `rerank`. Cancelling the future cancels the request."""
+        return self._lease.submit_pooling(request)
+
     def context(self, *, cache_salt: str | None = None) -> Context:
         """A new, empty context on this model."""
+        require_task(self.info, "generate")
         return Context(self._lease, cache_salt)
 
     def slot(self) -> Slot:
@@ -156,6 +199,13 @@ class LLMPipeline:
     def close(self) -> None:
         """End this pipeline's open streams with `EngineError`. The last pipeline on a model frees it."""
         self._lease.close()
+
+    def _pooled(self, request: PoolingRequest) -> PoolingOutput:
+        future = self.submit_pooling(request)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
 
     def __enter__(self) -> Self:
         return self

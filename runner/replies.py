@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -134,3 +137,24 @@ def _join(index: int, chunks: list[Chunk]) -> Choice:
         finish_reason=chunks[-1].finish_reason if chunks else None,
         stop_sequence=chunks[-1].stop_sequence if chunks else None,
     )
+
+
+@dataclass(frozen=True, eq=False)
+class PoolingOutput:
+    """The results of a request to embed or rerank, in the order of its inputs."""
+
+    values: "np.ndarray"  # float32: [inputs, dimensions], or [documents, 1] for scores
+    usage: Usage
+    queue_seconds: float  # how long it waited for its first step
+
+    def ranking(self) -> list["RankedDocument"]:
+        """A reranker's scores, best first."""
+        scores = self.values[:, 0].tolist()
+        documents = [RankedDocument(index=index, score=score) for index, score in enumerate(scores)]
+        return sorted(documents, key=lambda document: -document.score)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RankedDocument:
+    index: int  # in the list of documents that was given
+    score: float

@@ -4,9 +4,10 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from runner.params import SamplingParams
+from runner.params import PoolingParams, SamplingParams
 from runner.sampling.grammar import GrammarSource
 from runner.sampling.rules import TokenRules
+from runner.text.inputs.special_tokens import TokenizedInput
 from runner.text.reply.format import ReplyFormat
 
 
@@ -43,6 +44,18 @@ class Request:
     @property
     def params(self) -> SamplingParams:
         return self._recipe.params
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PoolingRequest:
+    """Checked and tokenised inputs, from `LLMPipeline.prepare_embed` or `prepare_rerank`."""
+
+    params: PoolingParams
+    prompt_tokens: int  # of all the inputs
+    cache_salt: str | None = field(repr=False)
+    _inputs: Sequence[TokenizedInput] = field(repr=False)
+    _unpooled_tokens: int = field(repr=False)  # at the start of each input
+    _block_hashes: Sequence[Sequence[bytes]] = field(repr=False)  # of each input, for a decoder
 
 
 def salt_bytes(cache_salt: str | None) -> bytes:

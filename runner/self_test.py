@@ -22,7 +22,7 @@ from runner.model.backends import choose_top_filter
 from runner.model.machine import Finding, check_machine
 from runner.model.memory.budgets import gpus_of, memory_budgets
 from runner.options import LoadOptions
-from runner.params import SamplingParams
+from runner.params import PoolingParams, SamplingParams
 from runner.pipeline import LLMPipeline
 from runner.replies import Reply
 from runner.sampling.rules import TokenRules
@@ -109,6 +109,8 @@ def _check_model(title: str, model: str | Path, options: dict[str, Any]) -> Iter
 def _compare(model: str | Path, options: dict[str, Any]) -> tuple[str, str | None]:
     """Write replies on the fast paths, and have plain torch score the same tokens."""
     with LLMPipeline(model, **options) as llm:
+        if llm.info.tasks[0] != "generate":
+            return _compare_pooled(llm, model, options)
         draw, info = random.Random(0), llm.info
         count = min(_NEW_TOKENS, info.max_model_len // 4)
         tokens = range(min(info.vocab_size, 2000) // 10, min(info.vocab_size, 2000) // 2)
@@ -124,6 +126,25 @@ def _compare(model: str | Path, options: dict[str, Any]) -> tuple[str, str | Non
     fault = mismatch(lambda: actual - expected.mean(), expected - expected.mean(), _TOLERANCE)
     speeds = f"{speed:,.0f} tokens/s in {len(prompts)} streams, {speed / plain_speed:.2g} times plain torch's"
     return f"right, {speeds}, with {', '.join(info.kernels)}", fault
+
+
+def _compare_pooled(llm: LLMPipeline, model: str | Path, options: dict[str, Any]) -> tuple[str, str | None]:
+    """Embed or score texts together on the fast paths, and one by one with plain torch."""
+    texts = [" ".join(map(str, range(length))) for length in _PROMPT_LENGTHS]
+    actual, kernels = _pooled(llm, texts), llm.info.kernels
+    llm.close()  # A card may not have room for both.
+    with LLMPipeline(model, **options | {"native_kernels": "off"}) as plain:
+        expected = torch.cat([_pooled(plain, [text]) for text in texts])
+    return f"right, with {', '.join(kernels)}", mismatch(lambda: actual, expected, _TOLERANCE)
+
+
+def _pooled(llm: LLMPipeline, texts: list[str]) -> torch.Tensor:
+    params = PoolingParams(truncate_prompt_tokens=-1, use_activation=False)
+    if "embed" in llm.info.tasks:
+        request = llm.prepare_embed(texts, params)
+    else:
+        request = llm.prepare_rerank("Count to ten.", texts, params)
+    return torch.from_numpy(llm.submit_pooling(request).result().values)
 
 
 def _timed_replies(

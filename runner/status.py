@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class ModelInfo:
     tool_call_format: str = ""  # one call as the model writes it, with «slots»
     reasoning_format: str | None = None  # likewise, a thought
     draft_model: str | None = None  # the one in use
+    tasks: tuple[Task, ...] = ("generate",)  # A decoder that embeds or reranks may generate too.
+    embedding_dimensions: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,8 @@ class EngineClient:
         self.loop = EngineLoop(self._batcher, options.step_timeout_seconds)
         self.contexts = ContextCaches(self.loop, executor, self._scheduler)
 
-        self._promise = options.min_tokens_per_second
+        self._has_cache = info.cache_tokens > 0
+        self._promise = options.min_tokens_per_second if "generate" in info.tasks else None
         self._admission = Admission(pacer, max_sequences=info.max_num_seqs, layout=model.layout)
         self._admitting = threading.Lock()
         self._counting = threading.Lock()
@@ -74,10 +75,15 @@ class EngineClient:
             for request in requests:
                 self._start(request)
 
+    def read(self, specs: Iterable[EngineRequest], channel: Channel) -> None:
+        """Start requests that draw no tokens, whatever the load. The pacer protects the streams."""
+        for spec in specs:
+            self._start(self._running(spec, channel))
+
     def evaluate(self, spec: EngineRequest) -> dict[str, Tensor]:
-        """Run a request that draws no tokens, whatever the load, and wait for its output."""
+        """`read` one request, and wait for its output."""
         channel = Channel()
-        self._start(self._running(spec, channel))
+        self.read([spec], channel)
         try:
             while True:
                 for message in channel.receive():
@@ -122,8 +128,8 @@ class EngineClient:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             batch_size=self._batcher.batch_size if self._requests.sequence_count else 0,
-            blocks_total=pool.size,
-            blocks_used=pool.size - pool.free,
+            blocks_total=pool.size if self._has_cache else 0,
+            blocks_used=pool.size - pool.free if self._has_cache else 0,
             preemptions=scheduler.preemptions,
             completion_tokens=self._completion_tokens,
             **self._batcher.counts,
@@ -138,6 +144,7 @@ class EngineClient:
     def _running(self, spec: EngineRequest, channel: Channel) -> RunningRequest:
         if spec.context is None:
             sequence = Sequence([], spec.salt, block_hashes=list(spec.block_hashes))
+            sequence.request_inputs = spec.request_inputs
         else:
             sequence = self.contexts.sequences[spec.context]
         return RunningRequest(spec, channel, sequence)

@@ -16,6 +16,7 @@ from runner.engine.pacing import Budget, Pacer
 from runner.engine.plan import Span
 from runner.engine.proposers import Drafts
 from runner.engine.sequence import Sequence
+from runner.errors import GenerationError
 from runner.model.interface import ServedModel
 from runner.sampling.sampler import Draws, Pick, wait_for
 from runner.sampling.state import Draw, SamplingState
@@ -190,9 +191,10 @@ class DraftModel:
         began = time.perf_counter()
         parts = forward_in_parts(self._executor, spans, None)
         draws: dict[Sequence, Draw] = {}
-        for part_spans, logits in parts:
-            if not isinstance(logits, Tensor):
+        for part_spans, output in parts:
+            if isinstance(output, GenerationError):
                 continue
+            logits = output.logits
             picks, end = {}, 0
             for span in part_spans:
                 end += span.outputs

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.engine.plan import Plan, Span
 from runner.errors import EngineError, GenerationError
-from runner.model.interface import Executor
+from runner.model.interface import Executor, StepOutput
 
 logger = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ _DEVICE_FAULTS = ("cuda error", "cublas_status", "device-side assert", "triton e
 
 
 class Part(NamedTuple):
-    """Some of a step's spans with their logits, or a single span with its error."""
+    """Some of a step's spans with their output, or a single span with its error."""
 
     spans: Sequence[Span]
-    outcome: Tensor | GenerationError
+    outcome: StepOutput | GenerationError
 
     def is_whole(self, spans: Sequence[Span]) -> bool:
         """Whether `spans` ran at the first attempt, so that the time taken is that of a usual step."""
@@ -46,12 +46,13 @@ def forward_in_parts(executor: Executor, spans: Sequence[Span], drawn: Tensor | 
     """One part, if all goes well. Otherwise halves, down to a single token, which alone may fail."""
     try:
         with torch.inference_mode():
-            return [Part(spans, executor.forward(Plan(spans), drawn).logits)]
+            return [Part(spans, executor.forward(Plan(spans), drawn))]
     except Exception as error:
         if _is_fatal(error):
             raise
         out_of_memory = _is_out_of_memory(error)
-        if len(spans) == 1 and spans[0].width == 1:
+        can_be_narrowed = spans[0].width > 1 and executor.meter.splits_prompts
+        if len(spans) == 1 and not can_be_narrowed:
             logger.exception("A request failed in the model")
             cause = "the worker ran out of memory for" if out_of_memory else "the model failed on"
             return [Part(spans, GenerationError(f"{cause} this request"))]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.batching.messages import PromptRead, PromptScored
+from runner.batching.messages import FromEngine
 from runner.batching.running import RunningChoice, RunningRequest
 from runner.engine.cost import Work
 from runner.kernels.transfer import Mark
@@ -41,7 +41,7 @@ class LaunchedStep:
     ended: Mark | None = None
     sampled: list[NextLogits] = field(default_factory=list)
     # Their tensors are on the way from the device, so they are posted when the step has ended.
-    prompt_messages: list[tuple[RunningRequest, PromptScored | PromptRead]] = field(default_factory=list)
+    prompt_messages: list[tuple[RunningRequest, FromEngine]] = field(default_factory=list)
     _draws: list[Draws] = field(default_factory=list)
 
     def sample(self, rows: Sequence[NextLogits]) -> None:

@@ -7,12 +7,14 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from runner.engine.inputs import RequestInputs
 from runner.errors import GenerationError
 from runner.sampling.rules import Mask, TokenRules
 from runner.sampling.state import Draw
 
 Ending = Literal["stop", "length"]
-PromptOutput = Literal["logits", "cache"]  # the last token's logits, or a copy of the whole KV cache
+# `PromptRead` carries the last token's logits, or a copy of the KV cache. `HiddenStates` come before it.
+PromptOutput = Literal["logits", "cache", "last_hidden_state", "all_hidden_states"]
 
 _request_ids = itertools.count()
 
@@ -42,9 +44,10 @@ class EngineRequest:
     prompt: Sequence[int]
     salt: bytes | None = None  # only requests with the same salt share cached prefixes; None shares none
     block_hashes: Sequence[bytes] = ()  # the prompt's, if they are known already
+    request_inputs: RequestInputs | None = None
     context: int | None = None  # a context whose cache holds the prompt's start, and keeps what is added
     prompt_logprobs: int | None = None  # score the prompt, with this many alternatives for each token
-    output: PromptOutput | None = None  # what `PromptRead` is to carry
+    output: PromptOutput | None = None
     generation: Generation | None = None
     max_gathered: int | None = None  # the most tokens that may wait in the channel to be sent together
     id: int = field(default_factory=lambda: next(_request_ids))
@@ -53,6 +56,10 @@ class EngineRequest:
     def is_context_call(self) -> bool:
         """Whether a context only wants its tokens computed, as for `eval` or `save_state`."""
         return self.context is not None and self.output is not None
+
+    @property
+    def wants_hidden_states(self) -> bool:
+        return self.output in ("last_hidden_state", "all_hidden_states")
 
 
 class Started(NamedTuple):
@@ -68,10 +75,18 @@ class PromptScored(NamedTuple):
     table: Tensor
 
 
+class HiddenStates(NamedTuple):
+    """The next of the rows that the request asked for, on the CPU."""
+
+    rows: Tensor  # [tokens, hidden]
+    request_id: int
+
+
 class PromptRead(NamedTuple):
     """The last message for a request that draws no tokens. Its tensors are on the CPU."""
 
     tensors: dict[str, Tensor]
+    request_id: int  # The texts of a request to embed share one channel.
 
 
 class Token(NamedTuple):
@@ -89,7 +104,7 @@ class Failed(NamedTuple):
     choice: int | None = None  # None for the whole request
 
 
-FromEngine = Started | PromptScored | PromptRead | Token | Flush | Failed
+FromEngine = Started | PromptScored | HiddenStates | PromptRead | Token | Flush | Failed
 
 
 class GrammarMask(NamedTuple):

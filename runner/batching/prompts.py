@@ -7,13 +7,13 @@ from torch import Tensor
 from runner.batching.contexts import read_cache
 from runner.batching.faults import request_failure
 from runner.batching.launched import LaunchedStep
-from runner.batching.messages import PromptRead, PromptScored, Started
+from runner.batching.messages import HiddenStates, PromptRead, PromptScored, Started
 from runner.batching.requests import Requests
 from runner.batching.running import RunningChoice, RunningRequest
 from runner.engine.plan import Span
 from runner.engine.scheduler import Scheduler
 from runner.kernels.transfer import download
-from runner.model.interface import Executor
+from runner.model.interface import Executor, StepOutput
 from runner.sampling.logprobs import prompt_logprob_table
 
 
@@ -29,17 +29,19 @@ class Prompts:
         self._counts = counts
 
     def advance(
-        self, request: RunningRequest, span: Span, logits: Tensor, step: LaunchedStep
+        self, request: RunningRequest, span: Span, output: StepOutput, step: LaunchedStep
     ) -> list[RunningChoice]:
-        """Note a launched chunk, whose own rows `logits` holds. Returns the choices that can now draw."""
+        """Note a launched chunk, whose own rows `output` holds. Returns the choices that can now draw."""
         if not request.has_started:
             self._announce(request, step)
         self._scheduler.advance(request.sequence, span)
         is_last_chunk = span.stop == span.length
         try:
-            self._score(request, span, logits, step)
+            self._score(request, span, output.logits, step)
+            self._send_hidden_states(request, output, step)
             if is_last_chunk and not request.choices:
-                step.prompt_messages.append((request, PromptRead(self._output(request, logits))))
+                tensors = self._output(request, output.logits)
+                step.prompt_messages.append((request, PromptRead(tensors, request.spec.id)))
         except Exception as error:
             self._requests.fail_prompt(request, request_failure(error, "reading the prompt's results"))
             return []
@@ -70,6 +72,13 @@ class Prompts:
             table = prompt_logprob_table(logits, targets, top)
             step.prompt_messages.append((request, PromptScored(table)))
 
+    def _send_hidden_states(self, request: RunningRequest, output: StepOutput, step: LaunchedStep) -> None:
+        if request.spec.wants_hidden_states and len(output.logits):
+            assert output.hidden_states is not None
+            step.prompt_messages.append(
+                (request, HiddenStates(download(output.hidden_states), request.spec.id))
+            )
+
     def _output(self, request: RunningRequest, logits: Tensor) -> dict[str, Tensor]:
         """Read while the sequence still holds its blocks."""
         match request.spec.output:
@@ -77,5 +86,5 @@ class Prompts:
                 return {"logits": download(logits[-1].clone())}
             case "cache":
                 return read_cache(self._executor, self._scheduler, request.sequence)
-            case None:
+            case _:
                 return {}

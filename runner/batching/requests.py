@@ -33,7 +33,9 @@ class Requests:
         spec, sequence = request.spec, request.sequence
         sequence.tokens += spec.prompt[len(sequence.tokens) :]
         sequence.cached_tokens = None
-        sequence.score_from = None if spec.prompt_logprobs is None else 0
+        wants_every_row = spec.prompt_logprobs is not None or spec.output == "all_hidden_states"
+        sequence.score_from = 0 if wants_every_row else None
+        sequence.wants_hidden_states = spec.wants_hidden_states
         self.prompts[sequence.key] = request
         self._scheduler.add(sequence)
 

@@ -3,8 +3,6 @@
 import time
 from collections import Counter
 
-from torch import Tensor
-
 from runner.batching.faults import Part, forward_in_parts, request_failure, try_copy_blocks
 from runner.batching.launched import LaunchedStep, NextLogits
 from runner.batching.masks import receive_masks
@@ -18,7 +16,7 @@ from runner.engine.cost import StepCost
 from runner.engine.plan import Plan, Span
 from runner.engine.scheduler import Scheduler
 from runner.errors import EngineError, GenerationError
-from runner.model.interface import Executor
+from runner.model.interface import Executor, StepOutput
 from runner.sampling.sampler import Outcome
 
 
@@ -100,27 +98,29 @@ class Batcher:
     def _advance(self, step: LaunchedStep, parts: list[Part]) -> list[NextLogits]:
         """Tell the scheduler what was launched, and return the logits that choices can draw from."""
         rows = []
-        for spans, logits in parts:
-            if isinstance(logits, GenerationError):
-                self._fail(spans[0], logits)
+        for spans, output in parts:
+            if isinstance(output, GenerationError):
+                self._fail(spans[0], output)
                 continue
-            self._timer.device = logits.device
+            self._timer.device = output.logits.device
             end = 0
             for span in spans:
                 end += span.outputs
-                for choice in self._advance_span(step, span, logits, end):
-                    rows.append(NextLogits(choice, logits, end - 1 - len(span.drafts), span.drafts))
+                for choice in self._advance_span(step, span, output, end):
+                    rows.append(NextLogits(choice, output.logits, end - 1 - len(span.drafts), span.drafts))
         return rows
 
-    def _advance_span(self, step: LaunchedStep, span: Span, logits: Tensor, end: int) -> list[RunningChoice]:
-        """The span's rows of `logits` stop at `end`. Returns the choices whose next token they give."""
+    def _advance_span(
+        self, step: LaunchedStep, span: Span, output: StepOutput, end: int
+    ) -> list[RunningChoice]:
+        """The span's rows of `output` stop at `end`. Returns the choices whose next token they give."""
         choice = self._requests.choices.get(span.key)
         if choice is not None:
             self._scheduler.advance(choice.sequence, span)
             return [choice] if span.stop == span.length else []  # A preempted one is read again in chunks.
         request = self._requests.prompts.get(span.key)
         if request is not None:
-            return self._prompts.advance(request, span, logits[end - span.outputs : end], step)
+            return self._prompts.advance(request, span, output.rows(end - span.outputs, end), step)
         return []  # It ended in the step before, so this token is discarded.
 
     def _fail(self, span: Span, error: GenerationError) -> None:

@@ -12,6 +12,9 @@ from runner.checkpoint.formats.coded import Source
 from runner.checkpoint.formats.schemes import Scheme, find_scheme
 from runner.checkpoint.hub.download import resolve_model
 from runner.checkpoint.overrides import override_config
+from runner.checkpoint.pooling.detection import find_pooler, has_output_layer, is_encoder
+from runner.checkpoint.pooling.encoders import encoder_skeleton
+from runner.checkpoint.pooling.pooler import Pooler
 from runner.checkpoint.pretrained import (
     build_skeleton,
     make_config,
@@ -49,6 +52,9 @@ class Checkpoint:
     stated_dtype: torch.dtype | None = None
     adapter: Adapter | None = None
     files: tuple[HeldFile, ...] = ()  # what decides its output, but for the tokenizer
+    pooler: Pooler | None = None  # if it embeds or reranks
+    is_encoder: bool = False
+    generates: bool = True
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -95,6 +101,18 @@ def _open_folder(folder: Path, adapter: Adapter | None, options: LoadOptions) ->
     stored = None if all(map(is_placeholder, paths)) else open_tensors(paths)
     scheme = find_scheme(folder, stored or ())
 
+    tokenizer = read_tokenizer(folder, config, trust)
+    pooler = find_pooler(folder, config, tokenizer, stored)
+    if pooler and is_encoder(config):
+        skeleton = encoder_skeleton(config, pooler, trust, as_stored=scheme.is_foreign)
+        with reading("weights", folder):
+            tensors = None if stored is None else scheme.read(stored)
+        encoder = Checkpoint(skeleton, tensors, scheme, tokenizer, stated_dtype=config.dtype, files=held)
+        return replace(encoder, pooler=pooler, is_encoder=True, generates=False)
+
+    generates = pooler is None or has_output_layer(config, stored)
+    if not generates:  # A step computes logits, which the probe checks. These take no further weights.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     served_config = config  # without its towers, where the language model can run alone
     if not scheme.is_foreign:
         has_head = any(name.endswith("lm_head.weight") for name in stored or ())
@@ -106,8 +124,8 @@ def _open_folder(folder: Path, adapter: Adapter | None, options: LoadOptions) ->
         tensors = None if stored is None else scheme.read(stored)
 
     generation = _generation(folder, overrides)
-    tokenizer = read_tokenizer(folder, config, trust)
-    return Checkpoint(skeleton, tensors, scheme, tokenizer, generation, config.dtype, files=held)
+    decoder = Checkpoint(skeleton, tensors, scheme, tokenizer, generation, config.dtype, files=held)
+    return replace(decoder, pooler=pooler, generates=generates)
 
 
 def _open_gguf(path: Path, adapter: Adapter | None, options: LoadOptions) -> Checkpoint:

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _ROPE_NAMES = ("rope_scaling", "rope_parameters")  # the old name and the new
 # What describes the trained model, and so outlasts a change in the type of scaling.
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_RERANKER_NAMES = ("classifier_from_token", "is_original_qwen3_reranker")  # vLLM's, and in no config.json
 _FIXED = {
     "model_type": "edit a copy of config.json",
     "quantization_config": "edit a copy of config.json",
@@ -47,7 +48,7 @@ def _override(config: Any, name: str, value: Any) -> None:
         override_config(getattr(config, name), value)
     else:
         owners = [each for each in (config, text_config) if hasattr(each, name)]
-        if not owners:
+        if not owners and name not in _RERANKER_NAMES:
             logger.warning("HF_OVERRIDES sets %r, which the model's configuration does not have", name)
         for owner in owners or [config]:
             setattr(owner, name, value)

@@ -103,8 +103,10 @@ def read_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = False) -> Any:
-    """The model in float32, with its parameters on the meta device.
+def build_skeleton(
+    config: Any, trust_remote_code: bool, *, as_stored: bool = False, auto_class: Any = None
+) -> Any:
+    """The model in float32, with its parameters on the meta device. Without `auto_class`, it generates text.
 
     Unless `as_stored`, it has no towers, and does not tell transformers that its files are quantised.
     """
@@ -112,8 +114,9 @@ def build_skeleton(config: Any, trust_remote_code: bool, *, as_stored: bool = Fa
     if not as_stored:
         vars(config).pop("quantization_config", None)
         vars(config.get_text_config()).pop("quantization_config", None)
-    is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    if auto_class is None:
+        is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     with reading("architecture", config.name_or_path):
         with BUILD_LOCK, init_empty_weights(include_buffers=False):
             skeleton = auto_class.from_config(
@@ -164,6 +167,6 @@ def _explain(error: Exception, part: str, source: str | Path) -> str:
     if "does not recognize this architecture" in text or "Unrecognized configuration class" in text:
         return (
             f"transformers {transformers.__version__} has no text-generation model of this type; "
-            "choose a causal language model, or upgrade transformers"
+            "choose a causal language model, an embedding model or a reranker, or upgrade transformers"
         )
     return f"cannot read the {part} in {source} ({summary(error)}); if damaged, download the model again"

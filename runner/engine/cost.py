@@ -35,6 +35,7 @@ class Meter:
     prefill_overhead = Work()  # what a step pays for holding a prompt at all, however small the chunk
     least_chunk = 8  # prompt tokens that a step takes whatever they cost, where no speed is promised
     least_prefill_seconds = 0.0  # and the time that prompts may then add to a step, however short it is
+    splits_prompts = True  # False for an encoder, which must see a text whole
 
     def step(self, spans: Sequence[Span]) -> Work:
         outputs = tokens = context = pairs = 0.0

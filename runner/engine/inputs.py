@@ -34,6 +34,9 @@ class RequestInputs:
 
     embeddings: tuple[Embeddings, ...] = ()  # in order, and not overlapping
     rotary_shift: int = 0  # of all tokens, from embeddings that lie before these
+    # Only for an encoder, which caches nothing.
+    token_types: tuple[int, ...] = ()  # BERT's segment ids; none if all are 0
+    unpooled_tokens: int = 0  # A prompt at the start may be left out of the pooling.
 
     def between(self, start: int, stop: int) -> "RequestInputs":
         """Without the embeddings that the positions from `start` to `stop` do not touch."""

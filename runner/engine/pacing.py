@@ -82,7 +82,10 @@ class Budget:
             affordable = bisect_right(range(1, width + 1), self.seconds, key=seconds)
             width = min(width, max(affordable, self.least))
             self.seconds -= seconds(width)
-        self.tokens = self.tokens - width if width == wanted else 0  # A prompt that is cut ends the step.
+        if width < wanted and not self.pacer.meter.splits_prompts:
+            width = wanted if self.least else 0  # One that is longer than any step runs alone.
+        # A prompt that is cut ends the step.
+        self.tokens = max(0, self.tokens - width) if width == wanted else 0
         if scored:
             self.scored_rows -= width
         self.least = 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from runner.checkpoint.pooling.pooler import Pooler
 from runner.checkpoint.storage.held import HeldFile
 from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
@@ -22,6 +23,10 @@ class StepOutput(NamedTuple):
 
     logits: Tensor  # [outputs, vocab]
     hidden_states: Tensor | None = None  # [outputs, hidden], as the output layer reads them, if wanted
+
+    def rows(self, start: int, stop: int) -> "StepOutput":
+        hidden_states = None if self.hidden_states is None else self.hidden_states[start:stop]
+        return StepOutput(self.logits[start:stop], hidden_states)
 
 
 class Executor(Protocol):
@@ -88,6 +93,7 @@ class ServedModel:
     top_filter: TopFilter = reference_top_filter  # for top-k and top-p on a device
     lost: Future[str | None] | None = None  # Gets a reason if the executor dies, even between steps.
     draft: "ServedModel | None" = None
+    pooler: Pooler | None = None  # if it embeds or reranks
 
     @property
     def can_rewind(self) -> bool:

@@ -15,6 +15,7 @@ from runner.engine.cache.layout import CacheLayout
 from runner.kernels.top_filter import TRITON_TOP_FILTER, reference_top_filter
 from runner.model.backends import PagedBackend, choose_top_filter
 from runner.model.draft import DraftPlan, plan_draft
+from runner.model.encoder.loading import serve_encoder
 from runner.model.graphs.buckets import Buckets, GraphLimits
 from runner.model.graphs.executor import GraphExecutor
 from runner.model.graphs.recording import GRAPHS, graph_limits
@@ -29,6 +30,7 @@ from runner.model.probe import Probe
 from runner.model.resources import cpu_limit, size_text
 from runner.model.rope import RopeGroups, steer_rope
 from runner.model.step_limits import StepLimits, step_limits
+from runner.model.tasks import with_tasks
 from runner.model.tuning import TunedModel, take_probe, tune
 from runner.model.weights.network import load_network, resident_bytes
 from runner.options import LoadOptions
@@ -85,6 +87,10 @@ def load_planned(
     logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
     account = GpuAccount(load_plan.budgets)
     network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
+    if checkpoint.is_encoder:
+        encoder = serve_encoder(model, network, checkpoint, load_plan, options, threads)
+        _log_summary(encoder.info, load_plan.context)
+        return with_tasks(encoder, checkpoint, options)
     with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
         peers.meet(network, partial(take_probe, network, load_plan, options))
         tuned = tune(network, load_plan, options, threads)
@@ -127,7 +133,7 @@ def load_planned(
     if rope is not None and context > rope.scaling.switch:
         executor = RopeGroups(executor, rope)
         rope_switch = None if rope.scaling.dynamic else rope.scaling.switch
-    return ServedModel(
+    served = ServedModel(
         executor,
         checkpoint.tokenizer,
         info,
@@ -137,6 +143,7 @@ def load_planned(
         rope_switch,
         top_filter,
     )
+    return with_tasks(served, checkpoint, options)
 
 
 def with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
@@ -181,7 +188,8 @@ def _log_summary(info: ModelInfo, wanted_context: int) -> None:
     form = "" if info.quantization == "none" else f" ({info.quantization})"
     logger.info("Weights: %s%s; arithmetic in %s", size_text(info.weight_bytes), form, info.dtype)
     logger.info("Kernels: %s", ", ".join(info.kernels))
-    logger.info("Cache: %s tokens in %s", f"{info.cache_tokens:,}", size_text(info.cache_bytes))
+    if info.cache_tokens:
+        logger.info("Cache: %s tokens in %s", f"{info.cache_tokens:,}", size_text(info.cache_bytes))
     if info.max_model_len < wanted_context:
         logger.info(
             "Context: %d tokens, all that the cache holds, not %d", info.max_model_len, wanted_context

@@ -21,6 +21,7 @@ from runner.model.memory.placement import describe_map
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.placement import plan_first_rank
 from runner.model.resources import cpu_limit, free_memory, size_text
+from runner.model.tasks import describe_purpose
 from runner.options import LoadOptions
 
 
@@ -121,7 +122,8 @@ def _planned(
             return f": {shard} of weights on each of {size} ranks", draft
         except ModelLoadError as error:
             unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
-    _, load_plan, draft = plan_whole(model, options, find)
+    checkpoint, load_plan, draft = plan_whole(model, options, find)
     shares = describe_map(load_plan.device_map, load_plan.footprint)
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
-    return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places})", draft
+    purpose = f", for {describe_purpose(checkpoint)}" if checkpoint.pooler else ""
+    return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){purpose}", draft

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from runner.options import LoadOptions
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+_ENCODER_STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # No stream waits for its next token.
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class StepLimits:
     sequences: int
 
 
-def step_limits(options: LoadOptions, on_gpu: bool) -> StepLimits:
-    default = max(_STEP_TOKENS["cuda" if on_gpu else "cpu"], options.max_num_seqs)
+def step_limits(options: LoadOptions, on_gpu: bool, *, is_encoder: bool = False) -> StepLimits:
+    usual = _ENCODER_STEP_TOKENS if is_encoder else _STEP_TOKENS
+    default = max(usual["cuda" if on_gpu else "cpu"], options.max_num_seqs)
     tokens = options.max_num_batched_tokens or default
     return StepLimits(tokens, min(options.max_num_seqs, tokens))

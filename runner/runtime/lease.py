@@ -1,12 +1,16 @@
 """One pipeline's hold on a runtime."""
 
 import weakref
+from concurrent.futures import Future
 from pathlib import Path
 
 from runner.delivery.delivery import Delivery
+from runner.delivery.pooling import PoolingDelivery
 from runner.engine.loop import CLOSED
 from runner.errors import EngineError
 from runner.options import LoadOptions
+from runner.replies import PoolingOutput
+from runner.request import PoolingRequest
 from runner.runtime.runtime import Runtime
 from runner.runtime.sharing import acquire
 
@@ -17,7 +21,7 @@ class Lease:
     def __init__(self, model: str | Path, options: LoadOptions) -> None:
         self.shared, release = acquire(model, options)
         self._release = weakref.finalize(self, release)
-        self._deliveries: set[Delivery] = set()
+        self._deliveries: set[Delivery | PoolingDelivery] = set()
 
     @property
     def closed(self) -> bool:
@@ -34,8 +38,17 @@ class Lease:
         self.runtime.submit(*deliveries)
         self._deliveries.update(deliveries)
 
-    def forget(self, delivery: Delivery) -> None:
-        """Its stream has been closed."""
+    def submit_pooling(self, request: PoolingRequest) -> Future[PoolingOutput]:
+        runtime = self.runtime
+        runtime.engine.loop.check()
+        delivery = PoolingDelivery(request, runtime.model, runtime.engine)
+        self._deliveries.add(delivery)
+        delivery.future.add_done_callback(lambda _: self.forget(delivery))
+        delivery.start()
+        return delivery.future
+
+    def forget(self, delivery: Delivery | PoolingDelivery) -> None:
+        """Its stream has been closed, or its future is done."""
         self._deliveries.discard(delivery)
 
     def close(self) -> None:

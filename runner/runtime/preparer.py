@@ -8,6 +8,7 @@ from runner.engine.cache.hashes import hash_blocks
 from runner.engine.sequence import Sequence as EngineSequence
 from runner.errors import InvalidRequestError
 from runner.model.interface import ServedModel
+from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import Prompt, SamplingParams
 from runner.request import Recipe, Request, salt_bytes
@@ -50,6 +51,7 @@ class Preparer:
         cache_salt: str | None = None,
         cancelled: threading.Event | None = None,
     ) -> Request:
+        require_task(self._model.info, "generate")
         encoded = self.encoder.encode(prompt, params)
         recipe = self.recipe(encoded, params, cancelled)
         request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt)

@@ -12,11 +12,14 @@ from runner.delivery.masks import MaskLimits
 from runner.errors import GenerationError, ModelLoadError
 from runner.model.fingerprint import fingerprint
 from runner.model.interface import ServedModel
+from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import SamplingParams
 from runner.request import Recipe, Request
+from runner.runtime.pooling import PoolingPreparer
 from runner.runtime.preparer import Preparer
 from runner.sampling.state import Draw
+from runner.status import Task
 
 # (prompt tokens, choices) of the requests that seed the step cost. A speed promise needs more of them.
 _WARM_UP = ((2, 1), (32, 4), (4, 1))
@@ -28,16 +31,21 @@ class Runtime:
 
     def __init__(self, model: ServedModel, options: LoadOptions, chat_template: str | None = None) -> None:
         self.preparer = Preparer(model, options, chat_template)
-        calls, reasoning = self.preparer.encoder.template.describe()
-        info = replace(model.info, tool_call_format=calls, reasoning_format=reasoning)
-        self.model = replace(model, info=info)
+        self._pooling_preparer = PoolingPreparer(model, model.pooler, chat_template) if model.pooler else None
+        self.model = model
+        generates = "generate" in model.info.tasks
+        if generates:
+            calls, reasoning = self.preparer.encoder.template.describe()
+            info = replace(model.info, tool_call_format=calls, reasoning_format=reasoning)
+            self.model = replace(model, info=info)
         self.engine = EngineClient(model, options)
         self._mask_limits = MaskLimits(options.max_grammar_seconds)
         if model.lost:
             loop = self.engine.loop
             model.lost.add_done_callback(lambda lost: loop.fail(f"the engine has stopped: {lost.result()}"))
         try:
-            self._warm_up(has_promise=options.min_tokens_per_second is not None)
+            if generates:
+                self._warm_up(has_promise=options.min_tokens_per_second is not None)
         except BaseException:
             self.close()
             raise
@@ -46,6 +54,11 @@ class Runtime:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         return fingerprint(self.model, self._hf_overrides)
+
+    def pooling_preparer(self, task: Task) -> PoolingPreparer:
+        require_task(self.model.info, task)
+        assert self._pooling_preparer is not None
+        return self._pooling_preparer
 
     def delivery(
         self,

@@ -15,6 +15,7 @@ from runner.checkpoint.storage.files import (
     ADAPTER_CONFIG,
     GGUF_COMPANIONS,
     MODELOPT_CONFIG,
+    POOLING_FILES,
     USUAL_GGUF,
     WEIGHTS,
     adapter_base,
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 # A model starts without these, and then ends its replies, formats its chats or answers wrongly.
 _OPTIONAL = ["generation_config.json", "tokenizer_config.json", "chat_template.*", ADAPTER_CONFIG]
+_OPTIONAL += [name for name in POOLING_FILES if not name.endswith(WEIGHTS)]
 
 
 def download_model(

@@ -12,6 +12,15 @@ from runner.errors import ModelLoadError, summary
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+MODULES = "modules.json"
+# sentence-transformers' own. Each module after the transformer has a numbered folder.
+POOLING_FILES = (
+    MODULES,
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",
+    *(f"[0-9]*_{module}/{name}" for module in ("Dense", "LayerNorm") for name in WEIGHTS),
+)
 USUAL_GGUF = "Q4_K_M"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "*.tiktoken")
@@ -26,6 +35,7 @@ _SETTINGS = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    *POOLING_FILES,
 )
 _GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _GGUF_DRAFTS = ("mtp", "eagle3", "dflash", "dspark")  # for speculative decoding
@@ -192,6 +202,13 @@ def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError, OSError) as error:
+        raise damaged(path, error) from error
+
+
+def read_json_list(path: Path) -> list[Any]:
+    try:
+        return list(json.loads(path.read_bytes()))
     except (ValueError, TypeError, OSError) as error:
         raise damaged(path, error) from error
 

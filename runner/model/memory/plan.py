@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from runner.checkpoint.contents import Checkpoint
+from runner.checkpoint.pooling.encoders import reserved_positions
 from runner.model.backends import native_attention
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, Device, device_name, gpus_of, memory_budgets
 from runner.model.memory.footprint import Footprint, measure_footprint
@@ -69,7 +70,9 @@ def _plan(
 ) -> LoadPlan:
     skeleton, config, stored = checkpoint.skeleton, checkpoint.skeleton.config, checkpoint.scheme.name
     gpus = gpus_of(budgets)
-    arithmetic = arithmetic_dtype(options.dtype, checkpoint.stated_dtype, gpus, config.model_type)
+    arithmetic = arithmetic_dtype(
+        _wanted_dtype(checkpoint, options), checkpoint.stated_dtype, gpus, config.model_type
+    )
     native_cpu = not gpus and arithmetic == torch.float32 and native_attention("cpu", options) is not None
     target = PackingTarget(
         arithmetic,
@@ -83,7 +86,7 @@ def _plan(
         precision = Precision(arithmetic, stored, is_stored_quantised=True)
     packing = plan_packing(checkpoint, target)
     footprint = measure_footprint(skeleton, packing.sizes, arithmetic)
-    context = _context_length(config.get_text_config(), options.max_model_len)
+    context = _context(checkpoint, options.max_model_len)
 
     least = min(context, _USUAL_CONTEXT)
     ample = max(context, min(_AMPLE_TOKENS, options.max_num_seqs * context))
@@ -100,6 +103,22 @@ def _plan(
             budgets = memory_budgets(options, TIGHT_SHARE, reserved)
     device_map = options.device_map or plan_device_map(footprint, budgets, least, precision.how_to_shrink)
     return LoadPlan(skeleton, precision, packing, footprint, budgets, device_map, context, native_cpu)
+
+
+def _wanted_dtype(checkpoint: Checkpoint, options: LoadOptions) -> str:
+    """An encoder keeps its float32 on a card too: it is small, and its vectors meet stored ones."""
+    keeps_float32 = checkpoint.is_encoder and checkpoint.stated_dtype in (None, torch.float32)
+    return "float32" if keeps_float32 and options.dtype == "auto" else options.dtype
+
+
+def _context(checkpoint: Checkpoint, requested: int | None) -> int:
+    config = checkpoint.skeleton.config.get_text_config()
+    context = _context_length(config, requested)
+    if checkpoint.pooler is None or checkpoint.generates:
+        return context
+    if reserved := reserved_positions(checkpoint.skeleton):
+        context = min(context, config.max_position_embeddings - reserved)
+    return min(context, requested or checkpoint.pooler.text.max_length)
 
 
 def _context_length(config: Any, requested: int | None) -> int:

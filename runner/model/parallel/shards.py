@@ -89,6 +89,8 @@ def take_shard(whole: Checkpoint, rank: int, size: int) -> Shard:
     """It shrinks `whole`'s skeleton. Raises ModelLoadError if the model cannot be split so."""
     if whole.scheme.is_foreign or whole.tensors is None:
         raise ModelLoadError(f"its format, {whole.scheme.name}, is read by another package")
+    if whole.is_encoder:
+        raise ModelLoadError("it is an encoder; run a worker on each GPU instead")
     skeleton = whole.skeleton
     adapter = whole.adapter.fitted_to(skeleton) if whole.adapter else None
     supplies = match_tensors(skeleton, whole.tensors, adapter.replacements if adapter else {})

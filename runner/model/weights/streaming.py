@@ -70,6 +70,9 @@ class WeightStream:
     def prepare(self, model: Any) -> None:
         """Make the empty model like the skeleton, whose shapes may be those of one rank's shard."""
         drop_towers(model)
+        for name, _ in list(model.named_children()):
+            if getattr(self._skeleton, name) is None:
+                setattr(model, name, None)
         shapes = {name: it.shape for name, it in self._skeleton.named_parameters(remove_duplicate=False)}
         for name, parameter in model.named_parameters():
             if shapes.get(name, parameter.shape) != parameter.shape:

@@ -1,0 +1,1 @@
+"""Encoders such as BERT, which read each text whole and keep no KV cache."""
