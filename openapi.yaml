@@ -607,6 +607,285 @@ paths:
       security:
       - HTTPBearer: []
       - APIKeyHeader: []
+  /v1/embeddings:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Embeddings
+      description: A vector for each text, or for each list of token ids.
+      operationId: createEmbedding
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/EmbeddingRequest'
+            example:
+              input:
+              - The sky is blue.
+              - Grass is green.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/EmbeddingList'
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '404':
+          description: There is no such model.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
+  /rerank:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Rerank
+      description: The documents in order of their relevance to the query.
+      operationId: rerank
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankRequest'
+            example:
+              documents:
+              - It is late.
+              - It is green.
+              query: What colour is grass?
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/RerankResponse'
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '404':
+          description: There is no such model.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
+  /v1/rerank:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Rerank
+      description: The documents in order of their relevance to the query.
+      operationId: rerankV1
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankRequest'
+            example:
+              documents:
+              - It is late.
+              - It is green.
+              query: What colour is grass?
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/RerankResponse'
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '404':
+          description: There is no such model.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
+  /v2/rerank:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Rerank
+      description: The documents in order of their relevance to the query.
+      operationId: rerankV2
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankRequest'
+            example:
+              documents:
+              - It is late.
+              - It is green.
+              query: What colour is grass?
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/RerankResponse'
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '404':
+          description: There is no such model.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
   /tokenize:
     post:
       tags:
@@ -1233,6 +1512,52 @@ components:
       - content
       title: DetokenizeResponse
       description: The same text under both names.
+    Embedding:
+      properties:
+        object:
+          type: string
+          const: embedding
+          title: Object
+        index:
+          type: integer
+          title: Index
+        embedding:
+          anyOf:
+          - items:
+              type: number
+            type: array
+          - type: string
+          title: Embedding
+          description: 'As base64: little-endian float32.'
+      type: object
+      required:
+      - object
+      - index
+      - embedding
+      title: Embedding
+    EmbeddingList:
+      properties:
+        object:
+          type: string
+          const: list
+          title: Object
+        model:
+          type: string
+          title: Model
+        data:
+          items:
+            $ref: '#/components/schemas/Embedding'
+          type: array
+          title: Data
+        usage:
+          $ref: '#/components/schemas/PoolingUsage'
+      type: object
+      required:
+      - object
+      - model
+      - data
+      - usage
+      title: EmbeddingList
     ErrorMessage:
       properties:
         msg:
@@ -1467,6 +1792,17 @@ components:
       title: LLMTokenUsage
     LoadedModel:
       properties:
+        tasks:
+          items:
+            type: string
+          type: array
+          title: Tasks
+          description: Of generate, embed and rerank; its main one comes first.
+        embedding_dimensions:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Embedding Dimensions
         dtype:
           type: string
           title: Dtype
@@ -1500,6 +1836,8 @@ components:
           title: Reasoning Format
       type: object
       required:
+      - tasks
+      - embedding_dimensions
       - dtype
       - quantization
       - device_map
@@ -1619,11 +1957,20 @@ components:
           - type: 'null'
           title: Max Model Len
           description: Null while the model loads.
+        tasks:
+          anyOf:
+          - items:
+              type: string
+            type: array
+          - type: 'null'
+          title: Tasks
+          description: Of generate, embed and rerank. Null likewise.
       type: object
       required:
       - id
       - created
       - max_model_len
+      - tasks
       title: ModelCard
     ModelList:
       properties:
@@ -1774,6 +2121,19 @@ components:
       - type
       - text
       title: OutputPart
+    PoolingUsage:
+      properties:
+        prompt_tokens:
+          type: integer
+          title: Prompt Tokens
+        total_tokens:
+          type: integer
+          title: Total Tokens
+      type: object
+      required:
+      - prompt_tokens
+      - total_tokens
+      title: PoolingUsage
     PromptLogprob:
       properties:
         logprob:
@@ -1856,6 +2216,54 @@ components:
       required:
       - type
       title: ReplyBlock
+    RerankDocument:
+      properties:
+        text:
+          type: string
+          title: Text
+      type: object
+      required:
+      - text
+      title: RerankDocument
+    RerankResponse:
+      properties:
+        id:
+          type: string
+          title: Id
+        model:
+          type: string
+          title: Model
+        usage:
+          $ref: '#/components/schemas/PoolingUsage'
+        results:
+          items:
+            $ref: '#/components/schemas/RerankResult'
+          type: array
+          title: Results
+          description: Best first.
+      type: object
+      required:
+      - id
+      - model
+      - usage
+      - results
+      title: RerankResponse
+    RerankResult:
+      properties:
+        index:
+          type: integer
+          title: Index
+        document:
+          $ref: '#/components/schemas/RerankDocument'
+        relevance_score:
+          type: number
+          title: Relevance Score
+      type: object
+      required:
+      - index
+      - document
+      - relevance_score
+      title: RerankResult
     ResponseReply:
       properties:
         id:
@@ -4496,6 +4904,178 @@ components:
       - messages:
         - content: Hello
           role: user
+    EmbeddingRequest:
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Model
+          description: The loaded model's name, or empty.
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Prompt Name
+          description: One of the model's own prompts, such as query.
+        instruction:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Instruction
+          description: A prompt's text, in place of that.
+        truncate_prompt_tokens:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Truncate Prompt Tokens
+          description: 'Cut each input to this many tokens; -1 for as many as fit. Absent: a 400.'
+        truncation_side:
+          anyOf:
+          - type: string
+            enum:
+            - left
+            - right
+          - type: 'null'
+          title: Truncation Side
+        use_activation:
+          type: boolean
+          title: Use Activation
+          description: 'False: an unnormalised embedding, or a score''s logit.'
+          default: true
+        cache_salt:
+          anyOf:
+          - type: string
+            maxLength: 1024
+          - type: 'null'
+          title: Cache Salt
+        input:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          - items:
+              type: integer
+            type: array
+          - items:
+              items:
+                type: integer
+              type: array
+            type: array
+          title: Input
+        encoding_format:
+          type: string
+          enum:
+          - float
+          - base64
+          title: Encoding Format
+          default: float
+        dimensions:
+          anyOf:
+          - type: integer
+            minimum: 1.0
+          - type: 'null'
+          title: Dimensions
+          description: Keep the first ones, and then normalise.
+        embed_dtype:
+          type: string
+          const: float32
+          title: Embed Dtype
+          default: float32
+      type: object
+      required:
+      - input
+      title: EmbeddingRequest
+      examples:
+      - input:
+        - The sky is blue.
+        - Grass is green.
+    RerankRequest:
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Model
+          description: The loaded model's name, or empty.
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Prompt Name
+          description: One of the model's own prompts, such as query.
+        instruction:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Instruction
+          description: A prompt's text, in place of that.
+        truncate_prompt_tokens:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Truncate Prompt Tokens
+          description: 'Cut each input to this many tokens; -1 for as many as fit. Absent: a 400.'
+        truncation_side:
+          anyOf:
+          - type: string
+            enum:
+            - left
+            - right
+          - type: 'null'
+          title: Truncation Side
+        use_activation:
+          type: boolean
+          title: Use Activation
+          description: 'False: an unnormalised embedding, or a score''s logit.'
+          default: true
+        cache_salt:
+          anyOf:
+          - type: string
+            maxLength: 1024
+          - type: 'null'
+          title: Cache Salt
+        query:
+          type: string
+          title: Query
+        documents:
+          anyOf:
+          - type: string
+          - items:
+              anyOf:
+              - type: string
+              - $ref: '#/components/schemas/RerankDocument'
+            type: array
+          title: Documents
+        top_n:
+          type: integer
+          minimum: 0.0
+          title: Top N
+          description: Only this many of the best; 0 for all.
+          default: 0
+        max_tokens_per_query:
+          type: integer
+          minimum: 0.0
+          title: Max Tokens Per Query
+          description: Cut the query to this many tokens; 0 for no limit.
+          default: 0
+        max_tokens_per_doc:
+          type: integer
+          minimum: 0.0
+          title: Max Tokens Per Doc
+          description: Likewise, each document.
+          default: 0
+      type: object
+      required:
+      - query
+      - documents
+      title: RerankRequest
+      examples:
+      - documents:
+        - It is late.
+        - It is green.
+        query: What colour is grass?
     TokenizeRequest:
       properties:
         chat_template_kwargs:

@@ -19,6 +19,7 @@ from app.routes.anthropic import route as anthropic
 from app.routes.livepeer import route as livepeer
 from app.routes.openai import route as openai
 from app.routes.responses import route as responses
+from app.routes.retrieval import route as retrieval
 from app.serving.middleware import RequestMiddleware
 from app.serving.shutdown import Shutdown
 from app.serving.slot_files import SlotFolder
@@ -51,7 +52,7 @@ def create_app(settings: Settings) -> FastAPI:
             expose_headers=("Retry-After", "X-Request-Id", "X-Worker"),
         )
     handle_errors(app)
-    for routes in (livepeer, openai, responses, anthropic, tokens, slots, system, page):
+    for routes in (livepeer, openai, responses, anthropic, retrieval, tokens, slots, system, page):
         app.include_router(routes.router)
     describe_bodies(app)
     return app

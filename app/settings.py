@@ -112,6 +112,7 @@ class LimitSettings(BaseSettings):
     max_top_logprobs: PositiveInt = _setting(20, "Alternatives reported for each token.")
     max_reply_logprobs: PositiveInt = _setting(2**20, "Log-probabilities in a reply, alternatives included.")
     max_prompts: PositiveInt = _setting(128, "Prompts in a list.")
+    max_inputs: PositiveInt = _setting(2048, "Texts to embed, or documents to rerank, in a request.")
     max_tokenize_bytes: types.Size = _setting("1MiB", "The body of /tokenize or /detokenize.")
     max_grammar_bytes: types.Size = _setting(_LIBRARY.max_grammar_bytes, "A schema, grammar or regex.")
     max_grammar_seconds: types.Positive = _setting(_LIBRARY.max_grammar_seconds, "Time to compile one.")

@@ -58,6 +58,7 @@ FLAGS: dict[str, str | Refused | None] = {
             *("--spec-tokens *", "--num-speculative-tokens *", "--spec-method draft_model"),
             *("--kv-cache-dtype auto", "--data-parallel-size 1", "--cpu-offload-gb 0"),
             *("--distributed-executor-backend mp", "--task generate", "--runner generate"),
+            *("--task embed", "--task embedding", "--task score", "--runner pooling"),
             *(f"--quantization {name}" for name in _IN_THE_CHECKPOINT),
             *(f"--load-format {name}" for name in ("auto", "safetensors", "bitsandbytes", "gguf", "mistral")),
             *(f"--tokenizer-mode {name}" for name in ("auto", "hf", "mistral")),

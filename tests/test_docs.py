@@ -18,7 +18,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/library.md", "docs/state.md", "docs/tools.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/library.md", "docs/state.md", "docs/tools.md", "docs/embeddings.md"]
+)
 def test_the_library_examples_print_what_they_say(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     examples = "\n".join(blocks(ROOT / name, "python"))

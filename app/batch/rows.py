@@ -12,7 +12,15 @@ from app.client.records import Body
 from app.client.session import Answer, Client
 
 ID_PREFIX = "batch_req_"
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/llm")
+_RETRIEVAL_ROUTES = ("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank")
+_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/llm",
+    *_RETRIEVAL_ROUTES,
+)
 _NOT_SENT = ("custom_id", "id", "stream", "stream_options")
 
 
@@ -22,6 +30,7 @@ class RowOptions:
 
     model: str | None = None  # replaces a row's own
     system: str | None = None  # for a prompt that has none
+    task: str = "generate"  # what the worker's model does with a row that names no route
     defaults: Body = field(default_factory=dict)
     overrides: Body = field(default_factory=dict)
 
@@ -43,9 +52,11 @@ class Row:
         is_openai_request = "body" in fields and fields.keys().isdisjoint(("messages", "prompt", "text"))
         if is_openai_request:
             path, given = _batch_request(fields)
-        else:
+        elif options.task == "generate" or "messages" in fields:
             path, given = f"/{client.endpoint.path}", self._chat_body(options.system)
-        body = dict(options.defaults)
+        else:
+            path, given = _retrieval_request(fields, options.task)
+        body = {} if path in _RETRIEVAL_ROUTES else dict(options.defaults)
         if path == "/v1/responses" and "max_tokens" in body:
             body["max_output_tokens"] = body.pop("max_tokens")
         body |= {name: value for name, value in given.items() if name not in _NOT_SENT}
@@ -59,7 +70,8 @@ class Row:
             body = None
         response = {"status_code": answer.status, "request_id": answer.request_id, "body": body}
         if answer.status == 200 and isinstance(body, dict):
-            return self._result(text=reply_text(body), response=response)
+            is_retrieval = "data" in body or "results" in body
+            return self._result(text=None if is_retrieval else reply_text(body), response=response)
         message = error_message(answer.text) or "the reply is empty"
         return self.failed(f"http_{answer.status}", message) | {"response": response}
 
@@ -78,6 +90,14 @@ class Row:
         name = fields.get("custom_id", fields.get("id"))
         head = {"id": self.id, "row": self.number, "custom_id": name if isinstance(name, str | int) else None}
         return head | {"text": None, "error": None, "response": None} | outcome
+
+
+def _retrieval_request(fields: Body, task: str) -> tuple[str, Body]:
+    """The worker says what a row lacks."""
+    body = {name: value for name, value in fields.items() if name not in ("model", "prompt", "text")}
+    if task == "rerank":
+        return "/v1/rerank", body
+    return "/v1/embeddings", {"input": fields.get("prompt", fields.get("text")), **body}
 
 
 def _batch_request(fields: Body) -> tuple[str, Body]:

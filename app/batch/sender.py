@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from app.batch.rows import Row, RowOptions
 from app.client.errors import CommandError
@@ -28,6 +29,7 @@ class Sender:
 
     async def run(self, rows: Iterable[Row], concurrency: int | None, keep: Callable[[Body], None]) -> None:
         capacity = await self._capacity()
+        self._options = replace(self._options, task=await self._task())
         places = asyncio.Semaphore(concurrency or capacity)
 
         async def run_row(row: Row) -> None:
@@ -49,6 +51,16 @@ class Sender:
             answer = await self._client.fetch("/capacity")
             return max(1, int(json.loads(answer.text)["capacity"]))
         return _UNKNOWN_CAPACITY
+
+    async def _task(self) -> str:
+        """What the model is mainly for, which a worker knows only once it has loaded it."""
+        with suppress(UnreachableError, TimeoutError, ValueError, LookupError, TypeError):
+            while True:
+                status = json.loads((await self._client.fetch("/status")).text)
+                if status["status"] != "LOADING":
+                    return str(status["engine"]["tasks"][0])
+                await asyncio.sleep(1)
+        return "generate"
 
     async def _result(self, row: Row) -> Body:
         try:

@@ -176,7 +176,7 @@ async def error_response(request: Request, cause: Exception) -> Response:
 def _error_body(error: ApiError, path: str) -> dict[str, Any]:
     if path.startswith("/v1/messages/"):
         return error.anthropic_body()
-    if path.startswith("/v1/"):
+    if path.startswith(("/v1/", "/v2/", "/rerank/")):
         return error.openai_body()
     return {"detail": {"msg": str(error)}}
 

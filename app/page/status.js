@@ -3,6 +3,15 @@
 const speeds = Array(60).fill(0);
 let previous = null;
 
+const RETRIEVAL = {
+  embed: { purpose: "An embedding model", route: "v1/embeddings", body: { input: ["The sky is blue."] } },
+  rerank: {
+    purpose: "A reranker",
+    route: "v1/rerank",
+    body: { query: "What colour is grass?", documents: ["It is late.", "It is green."] },
+  },
+};
+
 function showList(id, entries) {
   const cells = Object.entries(entries).flatMap(([name, value]) => [element("dt", name), element("dd", value)]);
   // Replacing what has not changed would drop the reader's selection.
@@ -12,7 +21,7 @@ function showList(id, entries) {
 function showState(state, reason = "") {
   byId("state").textContent = state;
   byId("state").dataset.state = state;
-  if (byId("reason").textContent !== reason) byId("reason").textContent = reason;
+  showText("reason", reason);
 }
 
 function clearFigures() {
@@ -38,6 +47,22 @@ function showSpeed(tokens) {
   previous = now;
 }
 
+function showText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+}
+
+// In place of the chat, for a model that is not meant for one.
+function showRetrieval(retrieval, needsToken) {
+  byId("chat").hidden = Boolean(retrieval);
+  byId("retrieval").hidden = !retrieval;
+  showText("speed-unit", retrieval ? "tokens read a second" : "tokens a second, all streams");
+  if (!retrieval) return;
+  const lines = [`curl ${root}${retrieval.route}`, `-d '${JSON.stringify(retrieval.body)}'`];
+  if (needsToken) lines.push('-H "Authorization: Bearer $AUTH_TOKEN"');
+  showText("purpose", retrieval.purpose);
+  showText("example", lines.join(" \\\n  "));
+}
+
 function showStatus(status) {
   // A worker that has loaded, is sound and is not ready can only be draining.
   const unready = { LOADING: "loading", ERROR: "error" }[status.status] ?? "draining";
@@ -52,12 +77,16 @@ function showStatus(status) {
   byId("cache").textContent = `${count(100 * status.cache_usage)}%`;
   byId("cache-bar").value = status.cache_usage;
   byId("batch").textContent = status.batch_size;
-  showSpeed(status.completion_tokens);
+  byId("cache-use").hidden = !model.cache_tokens;
+  const retrieval = RETRIEVAL[model.tasks[0]];
+  showRetrieval(retrieval, status.auth_required);
+  showSpeed(retrieval ? status.prompt_tokens : status.completion_tokens);
   showList("devices", model.device_map);
   showList("details", {
     Precision: model.dtype + (model.quantization === "none" ? "" : `, ${model.quantization} weights`),
     Context: `${count(model.max_model_len)} tokens`,
-    "KV cache": `${count(model.cache_tokens)} tokens`,
+    ...(model.cache_tokens && { "KV cache": `${count(model.cache_tokens)} tokens` }),
+    ...(model.embedding_dimensions && { Dimensions: count(model.embedding_dimensions) }),
     Kernels: model.kernels.join(", ") || "none",
   });
 }

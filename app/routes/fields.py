@@ -269,7 +269,7 @@ class GenerationFields(BaseModel):
             stream=bool(self.stream),
             slot_id=slot_id,
             cache_prompt=bool(self.cache_prompt),
-            cache_salt=self._salt(caller),
+            cache_salt=cache_salt_for(self.cache_salt, caller),
         )
 
     def _sampling(self) -> dict[str, Any]:
@@ -290,13 +290,14 @@ class GenerationFields(BaseModel):
         others = self.structured_outputs.constraints() if self.structured_outputs else []
         return others if schema is None else [("json_schema", schema), *others]
 
-    def _salt(self, caller: Caller) -> str | None:
-        """A cache hit would tell a stranger that someone else had sent the same text."""
-        if self.cache_salt:
-            return f"client:{self.cache_salt}"
-        if caller.is_stranger:
-            return f"session:{caller.session or uuid.uuid4()}"
-        return None
+
+def cache_salt_for(given: str | None, caller: Caller) -> str | None:
+    """A cache hit would tell a stranger that someone else had sent the same text."""
+    if given:
+        return f"client:{given}"
+    if caller.is_stranger:
+        return f"session:{caller.session or uuid.uuid4()}"
+    return None
 
 
 def example(body: dict[str, Any]) -> ConfigDict:

@@ -124,7 +124,7 @@ async def _holding(request: Request, worker: Worker, id_slot: int) -> AsyncItera
     async with AsyncExitStack() as held:
         admission = held.enter_async_context(worker.admit(request.state.record, 1, id_slot))
         permit = await while_connected(request.receive, admission)
-        await worker.pipeline()
+        await worker.pipeline("generate")
         yield permit.places[0]
 
 

@@ -63,6 +63,8 @@ class HardwareStats(Identity):
 class LoadedModel(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
+    tasks: list[str] = Field(description="Of generate, embed and rerank; its main one comes first.")
+    embedding_dimensions: int | None
     dtype: str
     quantization: str
     device_map: dict[str, str]

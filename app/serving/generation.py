@@ -228,7 +228,7 @@ async def admitted(
 ) -> AsyncIterator[Generation]:
     """Pass the gate and start generating. However the block ends, nothing stays held."""
     async with worker.admit(record, job.choices, job.slot_id) as permit:
-        generation = Generation(worker, await worker.pipeline(), job, permit, record)
+        generation = Generation(worker, await worker.pipeline("generate"), job, permit, record)
         try:
             await generation.start()
             yield generation

@@ -26,6 +26,11 @@ logger = logging.getLogger(__name__)
 
 Health = Literal["LOADING", "IDLE", "OK", "ERROR"]
 _LAST_CHUNK_SECONDS = 0.5
+_USES = {
+    "generate": "is for generating text; call /v1/chat/completions",
+    "embed": "is an embedding model; call /v1/embeddings",
+    "rerank": "is a reranker; call /v1/rerank",
+}
 
 
 class Worker:
@@ -48,6 +53,7 @@ class Worker:
         self.cut_off = False  # the time to drain has run out
         self.sessions = 0  # requests in progress that an orchestrator has relayed to this live runner
         self.streams: set[runner.Stream] = set()
+        self.poolings: set[asyncio.Future[runner.PoolingOutput]] = set()
 
         # Each kind of blocking work has its own threads, so that none can queue ahead of another.
         self.prompt_threads = ThreadPoolExecutor(settings.capacity, "prepare")
@@ -148,12 +154,16 @@ class Worker:
     def refusal(self, reason: str, detail: str, retry_after: float = 1.0) -> RefusedError:
         return RefusedError(self.settings.overload_status, reason, detail, retry_after)
 
-    async def pipeline(self) -> runner.LLMPipeline:
+    async def pipeline(self, task: str | None = None) -> runner.LLMPipeline:
         """The model, once it has loaded. An orchestrator sends a cold container its request at once."""
         await self._loading_over.wait()
         self._check_alive()
         if self.llm is None:
             raise self.refusal("draining", "the worker is shutting down")
+        tasks = self.llm.info.tasks
+        if task is not None and task not in tasks:
+            message = f"this route cannot be served: {self.model_name} {_USES[tasks[0]]}"
+            raise ApiError(400, message, field="model")
         return self.llm
 
     def start_loading(self, on_failure: Callable[[], None] | None) -> None:
@@ -197,6 +207,8 @@ class Worker:
         self.cut_off = True
         for stream in self.streams:
             stream.close()
+        for pooling in self.poolings:
+            pooling.cancel()
 
     def close(self) -> None:
         for threads in (self.prompt_threads, self.tokenize_thread, self.disk_thread):
@@ -244,6 +256,8 @@ def _log_advice(settings: Settings, llm: runner.LLMPipeline) -> None:
     if "max_num_seqs" in given and "capacity" not in given and settings.max_num_seqs > settings.capacity:
         message = "MAX_NUM_SEQS is %d, but the gate admits only %d at once; set CAPACITY to admit more"
         logger.info(message, settings.max_num_seqs, settings.capacity)
+    if settings.min_tokens_per_second and "generate" not in llm.info.tasks:
+        logger.info("MIN_TOKENS_PER_SECOND has no effect: the model writes no tokens")
     if llm.info.sampling_defaults and settings.generation_config == "off":
         advice = ", ".join(f"{name} {value}" for name, value in llm.info.sampling_defaults.items())
         logger.info("The model advises %s; GENERATION_CONFIG=auto makes that the default", advice)

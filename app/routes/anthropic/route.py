@@ -58,6 +58,6 @@ async def count_tokens(request: Request, worker: CurrentWorker) -> TokenCount:
     asked = await body.as_json(CountTokensRequest)
     check_model(worker, asked.model)
     chat = as_chat(asked, worker.settings)
-    llm = await worker.pipeline()
+    llm = await worker.pipeline("generate")
     tokens = await asyncio.get_running_loop().run_in_executor(worker.tokenize_thread, llm.tokenize, chat)
     return TokenCount(input_tokens=len(tokens))

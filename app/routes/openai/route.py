@@ -98,7 +98,8 @@ async def retrieve_model(model: str, worker: CurrentWorker) -> ModelCard:
 
 def _card(worker: Worker, name: str) -> ModelCard:
     context = worker.llm.info.max_model_len if worker.llm else None
-    return ModelCard(id=name, created=worker.started_at, max_model_len=context)
+    tasks = worker.llm.info.tasks if worker.llm else None
+    return ModelCard(id=name, created=worker.started_at, max_model_len=context, tasks=tasks)
 
 
 def _prompt_logprobs(asked: OpenAIFields, worker: Worker) -> int | None:

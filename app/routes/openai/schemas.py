@@ -244,6 +244,7 @@ class ModelCard(BaseModel):
     created: int
     owned_by: str = "llm-runner"
     max_model_len: int | None = Field(description="Null while the model loads.")
+    tasks: tuple[str, ...] | None = Field(description="Of generate, embed and rerank. Null likewise.")
 
 
 class ModelList(BaseModel):
