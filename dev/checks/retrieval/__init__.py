@@ -1,0 +1,1 @@
+"""Compares embeddings and reranking with sentence-transformers, and tries their usual clients."""
