@@ -169,7 +169,9 @@ def _fit_cache(
     small = backend.probe_layout(tuned.probe)
     graphs = None
     if isinstance(backend, PagedBackend):
-        context = min(context, most_cached(token_bytes(backend, load_plan)))
+        costs = token_bytes(backend, load_plan)
+        if costs:  # A model with recurrent layers alone caches nothing for a token.
+            context = min(context, most_cached(costs))
         plan = largest_plan(limits, context, small)
         if backend.uses_triton:
             eager = backend.executor(tuned.model, small, tuned.threads)

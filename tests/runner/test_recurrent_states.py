@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runner import LLMPipeline
+from tests import tiny
 from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, runtime_of, tiny_prompt
 from tests.tiny import save_tiny_model
 
@@ -18,6 +19,7 @@ REAL_HEADS = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 STATE_BYTES = 4 * (8 * 128 * 128 + 3 * 16 * 128)
 
 
@@ -65,8 +67,7 @@ def test_a_pass_that_fails_between_two_recurrent_layers_is_retried_exactly(tmp_p
 def test_a_step_ahead_that_fails_after_its_replay_is_retried_exactly(gpu, tmp_path, monkeypatch):
     oracle, passes = Oracle(save_tiny_model(tmp_path, "qwen3_5")), itertools.count(1)
     prompts = [tiny_prompt(length) for length in (3, 9, 20)]
-    small = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
-    with LLMPipeline(tmp_path, dtype="float32", **small) as llm:
+    with LLMPipeline(tmp_path, dtype="float32", **SMALL) as llm:
         executor = runtime_of(llm).model.executor
         forward = executor.forward
 
@@ -80,3 +81,13 @@ def test_a_step_ahead_that_fails_after_its_replay_is_retried_exactly(gpu, tmp_pa
         assert llm.info.kernels[-1] == "CUDA graphs"
         replies = generate_together(llm, prompts, 8)
     assert replies == [oracle.generate(prompt, 8, TINY_TOKENS) for prompt in prompts]
+
+
+def test_a_model_without_attention_gets_graphs_too(gpu, tmp_path, monkeypatch):
+    sizes = {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 2, "chunk_size": 16}
+    monkeypatch.setitem(tiny._CONFIGS, "mamba2", ("mamba2", sizes))
+    oracle, prompt = Oracle(save_tiny_model(tmp_path, "mamba2")), tiny_prompt(20)
+    with LLMPipeline(tmp_path, dtype="float32", **SMALL) as llm:
+        assert llm.info.kernels[-1] == "CUDA graphs"
+        reply = llm.generate(prompt, greedy(4))
+    assert reply.token_ids == oracle.generate(prompt, 4, TINY_TOKENS)
