@@ -23,6 +23,8 @@ _POSITIVE = (
     "step_timeout_seconds",
     "max_grammar_bytes",
     "max_grammar_seconds",
+    "max_images",
+    "max_image_pixels",
 )
 
 
@@ -59,6 +61,8 @@ class LoadOptions:
     step_timeout_seconds: float = 120.0
     max_grammar_bytes: int = 256 * 1024
     max_grammar_seconds: float = 5.0
+    max_images: int = 128  # in a request
+    max_image_pixels: int = 2**26  # a little over 64 megapixels
 
     hf_overrides: Mapping[str, Any] | None = None  # changes to config.json, such as its `rope_scaling`
 

@@ -1,5 +1,6 @@
 """Work out which conversations a template can take."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -15,10 +16,15 @@ from runner.text.learning.probes import (
     calls,
     say,
 )
-from runner.text.markup import INDEX, NAME
+from runner.text.markup import INDEX, NAME, shared_start
 from runner.text.records import Record, with_reasoning
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # values of `reasoning_effort`
+_TEXT_AROUND_IMAGE = [
+    {"type": "text", "text": "Qbefore"},
+    {"type": "image"},
+    {"type": "text", "text": "Qafter"},
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +48,8 @@ class Abilities:
     results: bool
     question_after_result: bool
     efforts: tuple[str, ...]  # those of EFFORTS that it does not refuse
+    image_placeholder: str  # what it writes for an image in a user's message; empty if it takes none
+    images_in_results: bool  # it writes the same for one in a tool's result
     reasoning_in_block: bool = False  # it looks for reasoning among the content's parts
 
 
@@ -58,6 +66,8 @@ def learn_abilities(prober: Prober, *, shows_calls: bool, is_taught: bool, as_te
     tools = is_taught and prober.shows([ASK], DESCRIPTION)
     results = (tools or shows_calls) and prober.shows(round_trip, RESULT)
     after_one, after_two = prober.text([ASK, called]), prober.text([ASK, two_calls])
+    placeholder = _image_placeholder(prober)
+    shown_result = say("tool", _TEXT_AROUND_IMAGE, tool_call_id=CALL_IDS[0])
     return Abilities(
         system=prober.shows([system, ASK], "Qsystem"),
         later_system=_keeps_later_system(prober),
@@ -76,6 +86,8 @@ def learn_abilities(prober: Prober, *, shows_calls: bool, is_taught: bool, as_te
         results=results,
         question_after_result=prober.shows([*round_trip, ASK]),
         efforts=tuple(effort for effort in EFFORTS if prober.text([ASK], {"reasoning_effort": effort})),
+        image_placeholder=placeholder,
+        images_in_results=prober.shows([ASK, called, shown_result], placeholder, "Qbefore", "Qafter"),
     )
 
 
@@ -85,6 +97,18 @@ def _keeps_later_system(prober: Prober) -> bool:
     text = prober.text([first, second, ASK, say("assistant", ANSWER), last, ASK])
     before_answer, _, after_answer = text.partition(ANSWER)
     return "Qsystem" in text and "Qsecond" in before_answer and "Qlast" in after_answer
+
+
+def _image_placeholder(prober: Prober) -> str:
+    """Some templates move an image ahead of the text, so this looks at what one more adds."""
+    image, text = {"type": "image"}, {"type": "text", "text": "Qafter"}
+    one = prober.text([say("user", [image, text])])
+    two = prober.text([say("user", [image, image, text])])
+    if str(image) in one or json.dumps(image) in one:  # It knows no parts, and has printed the list.
+        return ""
+    start = len(shared_start(one, two))
+    without_end = two.removesuffix(one[start:])
+    return without_end[start:]
 
 
 def _own_call_id(prober: Prober, round_trip: list[Record], two_calls: Record) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import InvalidRequestError
+from runner.images.reader import ImageReader, InputImage
 from runner.params import Chat, SamplingParams
 from runner.sampling.grammar import GrammarSource, grammar_source
 from runner.text.lark import Lark
@@ -29,6 +30,7 @@ class ChatPrompt:
     reply_format: ReplyFormat
     grammar: GrammarSource | None = None
     grammar_is_optional: bool = False  # the request is served without it, if it cannot be compiled
+    images: tuple[InputImage, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,14 @@ class _Demands:
 
 
 class ChatWriter:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, max_grammar_bytes: int) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        max_grammar_bytes: int,
+        images: ImageReader | None,
+    ) -> None:
+        self._image_reader = images
         self._max_grammar_bytes = max_grammar_bytes
         self._template = template
         dialects = (template.with_tools, template.without_tools)
@@ -76,7 +85,15 @@ class ChatWriter:
 
     def write(self, chat: Chat, params: SamplingParams) -> ChatPrompt:
         toolbox = Toolbox(chat.tools, chat.tool_choice)
-        messages = clean_messages(chat.messages, toolbox, continues_last=bool(chat.continue_final_message))
+        continues = bool(chat.continue_final_message)
+        messages, images = clean_messages(
+            chat.messages, toolbox, self._image_reader, continues_last=continues
+        )
+        return replace(self._write(chat, params, messages, toolbox), images=tuple(images))
+
+    def _write(
+        self, chat: Chat, params: SamplingParams, messages: list[Record], toolbox: Toolbox
+    ) -> ChatPrompt:
         options, thinks = thinking_options(chat, self._template)
         demands = _Demands(
             functions=toolbox.allowed,

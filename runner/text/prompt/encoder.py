@@ -1,11 +1,13 @@
 """Turn any kind of prompt into token ids, and say how its reply is to be read."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from runner.errors import InvalidRequestError
+from runner.images.reader import ImageReader, InputImage
 from runner.options import LoadOptions
 from runner.params import Chat, Infill, Prompt, SamplingParams
 from runner.sampling.grammar import GrammarSource
@@ -15,6 +17,8 @@ from runner.text.prompt.infill import InfillWriter
 from runner.text.prompt.template import ChatTemplate
 from runner.text.reply.format import ReplyFormat
 from runner.text.vocabulary import vocabulary_of
+
+logger = logging.getLogger(__name__)
 
 _SLICE_CHARS = 32_768  # a longer text is counted a slice at a time before it is tokenised whole
 _TOKENS_PER_CUT = 32  # more than cutting a word or a control token in two can add
@@ -29,6 +33,7 @@ class EncodedPrompt:
     grammar: GrammarSource | None = None  # of a chat's whole reply
     grammar_is_optional: bool = False  # the request is served without it, if it cannot be compiled
     stop_token_ids: tuple[int, ...] = ()  # besides those of the request and the model
+    images: tuple[InputImage, ...] = ()  # For each, in order, the ids hold the template's placeholder.
 
 
 class PromptEncoder:
@@ -43,12 +48,16 @@ class PromptEncoder:
         eos_token_ids: Collection[int] = (),
         chat_template: str | None = None,
         max_grammar_bytes: int = LoadOptions.max_grammar_bytes,
+        images: ImageReader | None = None,  # None for a model that reads only text
     ) -> None:
         self._vocabulary = vocabulary_of(tokenizer)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self.template = ChatTemplate(tokenizer, eos_token_ids, chat_template)
-        self._writer = ChatWriter(self.template, self._vocabulary, max_grammar_bytes)
+        if images is not None and not self.template.image_placeholder:
+            logger.warning("The chat template has no place for an image, so the model reads only text")
+            images = None
+        self._writer = ChatWriter(self.template, self._vocabulary, max_grammar_bytes, images)
         self._infills = InfillWriter(self._vocabulary)
         # A tokenizer.json may ask for either, and a prompt must never be cut or padded silently.
         self._vocabulary.backend.no_truncation()
@@ -103,6 +112,7 @@ class PromptEncoder:
             reply_format=written.reply_format,
             grammar=written.grammar,
             grammar_is_optional=written.grammar_is_optional,
+            images=written.images,
         )
 
     def _bounded(self, text: str, field: str, keep: int | None) -> str:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from runner.images.reader import ImageReader, InputImage
 from runner.text.prompt.checks import invalid, objects
-from runner.text.prompt.parts import content_text
+from runner.text.prompt.images import ConversationImages
+from runner.text.prompt.parts import Content
 from runner.text.prompt.toolbox import Toolbox
 from runner.text.records import REASONING_KEYS, Record
 
@@ -25,21 +27,27 @@ _MAX_CONTAINERS = 100_000  # in arguments that are parsed; each takes far more m
 _BILLING_HEADER = re.compile(r"\s*x-anthropic-billing-header:.*\n?", re.IGNORECASE)
 
 
-def clean_messages(given: Any, toolbox: Toolbox, *, continues_last: bool) -> list[Record]:
-    """Every content becomes one string, and every call's arguments an object."""
+def clean_messages(
+    given: Any, toolbox: Toolbox, reader: ImageReader | None, *, continues_last: bool
+) -> tuple[list[Record], list[InputImage]]:
+    """Every content becomes one string, with a mark for each image, and every call's arguments an object.
+
+    `reader` is None for a model that reads only text.
+    """
     messages = objects(given, "messages")
     if not messages:
         raise invalid("messages", "must hold at least one message")
     for index, message in enumerate(messages):
         message["role"] = _clean_role(message.get("role"), f"messages[{index}].role")
     question = _open_question(messages[:-1] if continues_last else messages)
+    images = None if reader is None else ConversationImages(reader, messages, question)
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
-        content = message.get("content", "")
-        message["content"] = content_text(content, f"{where}.content", toolbox, is_question=index == question)
+        content = Content(f"{where}.content", message["role"], index == question, toolbox, images)
+        message["content"] = content.text(message.get("content", ""))
         _clean_reasoning(message)
         _clean_calls(message, f"{where}.tool_calls")
-    return _without_billing_header(messages)
+    return _without_billing_header(messages), [] if images is None else images.images
 
 
 def _clean_role(role: Any, where: str) -> str:

@@ -12,6 +12,7 @@ from runner.text.learning.dialect import Dialect, learn
 from runner.text.learning.probes import Prober
 from runner.text.learning.shipped import ResponseTemplate
 from runner.text.prompt.fitting import fit
+from runner.text.prompt.images import place_images
 from runner.text.prompt.instructions import describe_tools
 from runner.text.prompt.simple_schemas import simplified_tool
 from runner.text.records import Record
@@ -75,6 +76,11 @@ class ChatTemplate:
             prober = Prober(self._apply, default, ends, with_tools=False)
             self.without_tools = learn(prober, shipped, added.values(), like=self.with_tools)
 
+    @property
+    def image_placeholder(self) -> str:
+        """What the template writes for an image. Empty if it has no place for one."""
+        return self.without_tools.abilities.image_placeholder
+
     def describe(self) -> tuple[str, str | None]:
         """A call and a thought as the model writes them, for people to read."""
         call = self.with_tools.replies.calls[0].example
@@ -96,6 +102,7 @@ class ChatTemplate:
             if "documents" in options and "documents" not in dialect.source:
                 self._log_once("The chat template does not read `documents`, so the model does not see them")
             fitted = fit(tried_messages, dialect.abilities, dialect.replies.calls[0])
+            fitted = [place_images(message, dialect.abilities) for message in fitted]
             try:
                 return self._apply(dialect.source, fitted, tried_tools, **options, **ending), dialect
             except Exception as error:  # a template is a program, and can raise anything
