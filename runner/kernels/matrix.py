@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import torch
@@ -14,6 +14,7 @@ from runner.kernels.quantise import quantise
 from runner.kernels.weights import Weights, same
 
 _SLICE_WEIGHTS = 2**22  # Work on this many at a time, so that temporary copies stay small.
+_SLICE_ROWS = 128  # A slice has a multiple of this many, or cuBLAS takes a far slower, unaligned kernel.
 _BY_OUTPUT = ("values", "high", "bias", "factors", "scales", "offsets")  # buffers with a row for each output
 
 
@@ -23,6 +24,9 @@ class Routes:
 
     choices: Tensor  # [tokens, top_k]. `experts` itself stands for no expert.
     experts: int
+    needs_zeros: bool = True  # If not, the product of a pair with no expert may be left unwritten.
+    # A card's sorted pairs, by the rows in a block, kept for the layer's next product.
+    blocks: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, compare=False)
 
     @functools.cached_property
     def by_expert(self) -> tuple[Tensor, Tensor]:
@@ -158,6 +162,8 @@ class RowMatrix(nn.Module):
     def _slices(self, expert: int, weights: int) -> Iterator[slice]:
         """One expert's rows, in runs of up to so many weights."""
         step = max(1, weights // self.inputs)
+        if _SLICE_ROWS < step < self.outputs:
+            step -= step % _SLICE_ROWS
         end = (expert + 1) * self.outputs
         for start in range(expert * self.outputs, end, step):
             yield slice(start, min(start + step, end))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from runner.kernels.matrix import Matrix, Routes
+from runner.kernels.routing import weighted_sum
 from runner.kernels.weights import Weights
 from runner.model.layers.packed import PackedModule
 
@@ -49,14 +50,24 @@ def packed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
     return cast(nn.Module, packed)
 
 
-def _forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    routes = Routes(top_k_index, module.up.matrix.count)
+def has_packed_experts(module: nn.Module) -> bool:
+    """Whether it is what `packed_experts` made of a module that is given routes."""
+    return _has_interface(module) and isinstance(getattr(module, "up", None), PackedModule)
+
+
+def run_experts(module: Any, hidden: Tensor, routes: Routes) -> Tensor:
+    """Each pair's output, before its weight: [pairs, hidden]."""
     inner = module.up.matrix.multiply_routed(hidden, routes)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
     out: Tensor = module.down.matrix.multiply_routed(inner, routes)
     if getattr(module, "has_post_expert_norm", False):
-        out = module._apply_post_expert_norm(out, top_k_index.flatten())
-    return (out.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(dim=1).to(hidden.dtype)
+        out = module._apply_post_expert_norm(out, routes.choices.flatten())
+    return out
+
+
+def _forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    routes = Routes(top_k_index, module.up.matrix.count)
+    return weighted_sum(run_experts(module, hidden, routes), top_k_weights)
 
 
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__)
 
 
 class Call(NamedTuple):
@@ -32,16 +33,21 @@ class Dataflow:
 
     calls: list[Call]  # in the order in which they returned
     sums: list[Sum]
+    products: list[tuple[Tensor, Tensor]]  # the factors of each elementwise one
 
 
-class _Sums(TorchFunctionMode):
+class _Arithmetic(TorchFunctionMode):
     def __init__(self) -> None:
-        self.seen: list[Sum] = []
+        self.sums: list[Sum] = []
+        self.products: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in ADDITIONS and not kwargs and all(isinstance(term, Tensor) for term in args):
-            self.seen.append(Sum(args, result))
+        is_of_tensors = not kwargs and all(isinstance(term, Tensor) for term in args)
+        if func in ADDITIONS and is_of_tensors:
+            self.sums.append(Sum(args, result))
+        if func in MULTIPLICATIONS and is_of_tensors:
+            self.products.append(args)
         return result
 
 
@@ -52,9 +58,10 @@ def watch(model: nn.Module, step: Callable[[], object]) -> Dataflow:
         only = args[0] if len(args) == 1 and not kwargs else None
         calls.append(Call(module, only, output[0] if type(output) is tuple and output else output))
 
-    with ExitStack() as hooks, _Sums() as sums:
+    with ExitStack() as hooks, _Arithmetic() as arithmetic:
         for module in model.modules():
             hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
         step()
     counts = Counter(call.module for call in calls)
-    return Dataflow([call for call in calls if counts[call.module] == 1], sums.seen)
+    single_calls = [call for call in calls if counts[call.module] == 1]
+    return Dataflow(single_calls, arithmetic.sums, arithmetic.products)

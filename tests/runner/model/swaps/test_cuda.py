@@ -16,7 +16,8 @@ from tests.tiny import save_tiny_model
 
 cuda = pytest.importorskip("runner.model.swaps.cuda")
 
-NORM, ROTARY, MERGED, RESIDUAL = ALL = ["fused norm", "fused rotary", "merged projections", "fused residual"]
+ALL = ["fused norm", "fused rotary", "merged projections", "fused activation", "fused residual"]
+NORM, ROTARY, MERGED, ACTIVATION, RESIDUAL = ALL
 SMALL = {"max_memory": None, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 
 
@@ -33,7 +34,7 @@ def tune(folder, judge=lambda fault: fault):
     [
         ("qwen2", ALL),
         ("gemma3", ALL),
-        ("phi3", [NORM, ROTARY, RESIDUAL]),
+        ("phi3", [NORM, ROTARY, ACTIVATION, RESIDUAL]),
         ("gpt_neox", [ROTARY]),
         ("gpt2", []),
     ],
