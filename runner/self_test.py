@@ -90,6 +90,7 @@ def _cases(gpus: Sequence[int]) -> Iterator[tuple[str, ModelShape, dict[str, Any
         for quantization in ("int8", "int4", "nf4"):
             yield f"{name} {quantization}", _DENSE, pinned | {"quantization": quantization}
         yield f"{name} experts", _MIXTURE, pinned
+        yield f"{name} int4 experts", _MIXTURE, pinned | {"quantization": "int4"}
     if len(gpus) > 1:
         shape = replace(_DENSE, layers=2 * len(gpus))
         yield f"{len(gpus)} cards", shape, {"max_memory": dict.fromkeys(gpus, 2**30)}

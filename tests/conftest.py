@@ -63,6 +63,20 @@ def gpu(request):
         request.getfixturevalue("cards")(Card())
 
 
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def humming(request):
+    """As `gpu`, with humming-kernels: its stand-in on the simulated card, and itself on a real one."""
+    if request.param == "real":
+        pytest.importorskip("humming")
+        yield
+        return
+    from dev.card import Card
+    from dev.card.humming import installed
+
+    with installed(request.getfixturevalue("cards")(Card())):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.tiny import save_tiny_model

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dev.card.experts import experts_of_pairs
 from dev.card.stand_ins import stands_in
 from runner.kernels.codes import unpack
 from runner.kernels.weights import Weights
@@ -18,9 +19,12 @@ def dequantise_rows(out: Tensor, ids: Tensor | None, first: int, count: int, **m
 @stands_in
 def multiply_rows(x: Tensor, out: Tensor, count: int, outputs: int, experts: int, **rest: Any) -> None:
     choices = torch.zeros(count) if rest["choices"] is None else rest["choices"].flatten()
-    if rest["starts"] is not None:
-        choices[rest["pairs"]] = torch.bucketize(torch.arange(count), rest["starts"][1:], right=True).float()
-    x, out = x.view(-1, rest["inputs"]).repeat_interleave(rest["repeats"], 0), out.view(count, -1).zero_()
+    if rest["pairs"] is not None:
+        blocks = rest["pairs"], rest["block_experts"], rest["padded_count"]
+        choices = experts_of_pairs(*blocks, rest["ROWS"], count)
+    x = x.view(-1, rest["inputs"]).repeat_interleave(rest["repeats"], 0)
+    out = out.view(count, -1)
+    out[choices == experts] = 0
     for expert in range(experts):
         rows = slice(expert * outputs, (expert + 1) * outputs)
         bias = 0 if rest["bias"] is None else rest["bias"][rows]

@@ -49,6 +49,8 @@ def check_machine(model: str | Path | None = None, **options: Any) -> list[Findi
         quantizing = partial(_bitsandbytes, gpus[0] if gpus else torch.device("cpu"))
         is_used = bool(gpus) and settings.quantization in ("int8", "nf4")
         findings.append(_attempt("bitsandbytes", quantizing, needed=is_used))
+        if gpus:
+            findings.append(_attempt("humming-kernels", _humming, needed=False))
         if model is not None:
             findings.append(_attempt(str(model), partial(_fit, model, settings)))
     return findings
@@ -127,3 +129,12 @@ def _planned(
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
     purpose = f", for {describe_purpose(checkpoint)}" if checkpoint.pooler else ""
     return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){purpose}", draft
+
+
+def _humming() -> str:
+    from runner.kernels.cuda.humming_matrix import import_humming, install_command  # imports Triton
+
+    try:
+        return f"{import_humming().__version__}, for quantised weights"
+    except ImportError as error:
+        raise RunnerError(f"{error}; for faster quantised weights, run {install_command()}") from error

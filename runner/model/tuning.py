@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from runner.engine.cache.layout import CacheLayout
@@ -64,4 +65,15 @@ def tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) ->
             tune_for_cpu(model, tuner, eager.cache)
     elif load_plan.native_cpu:
         tune_for_cpu(model, tuner)
+    if _has_triton_matrices(load_plan):
+        from runner.model.swaps.products import choose_product_kernels  # imports Triton
+
+        choose_product_kernels(model, tuner)
     return TunedModel(model, probe, backend, [*backend.names, *tuner.kept], threads)
+
+
+def _has_triton_matrices(load_plan: LoadPlan) -> bool:
+    """Quantised weights and experts have kernels of their own, whichever backend the model runs on."""
+    packing = load_plan.packing
+    is_for_triton = packing.target.device == "cuda" and packing.target.native
+    return is_for_triton and bool(packing.matrices) and find_spec("triton") is not None

@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from runner.kernels.cuda.matrix_programs import dequantise_rows, multiply_rows
+from runner.kernels.cuda.routing import pair_blocks
 from runner.kernels.matrix import Routes, RowMatrix
 from runner.kernels.timing import fastest
 
@@ -45,28 +46,42 @@ CANDIDATES: dict[int, tuple[KernelConfig, ...]] = {
     64: (DEQUANTISED, GROUPED, Tiling(64, 64, 64), _WITHOUT_TENSOR_CORES),
     256: (DEQUANTISED, GROUPED, Tiling(64, 64, 64), Tiling(64, 128, 64), _WITHOUT_TENSOR_CORES),
 }
+_DEFAULTS = (DEQUANTISED, Tiling(16, 32, 128), _WITHOUT_TENSOR_CORES)  # the first that a matrix allows
+_DEFAULT_ROWS = 16
 # The config for each count of rows in CANDIDATES. None leaves the product to torch.
 Configs = Mapping[int, KernelConfig | None]
 ConfigsByShape = dict[object, Configs]
 
 
 class TritonMatrix(RowMatrix):
-    """Until it is autotuned, torch multiplies it."""
+    """Until it is given configs, torch multiplies it."""
 
     configs: Configs = dict.fromkeys(CANDIDATES)
 
-    def autotune(self, known: ConfigsByShape) -> Self:
-        """Keep the fastest candidates that are right on this card, unless `known` has this shape's."""
-        shape = (self.values.device, self.kind, self.count, self.outputs)
-        if shape not in known:
-            known[shape] = {rows: self._fastest(rows) for rows in CANDIDATES}
-        self.configs = known[shape]
-        self._known = known
+    def use_default(self, known: ConfigsByShape) -> Self:
+        """Take one config for any count of rows, if it is right on this card. That compiles one program.
+
+        It serves until projections have been merged, and the shapes that will run are known.
+        """
+        if self._shape not in known:
+            config = self._fastest(_DEFAULT_ROWS, self._allowed(_DEFAULTS)[:1])
+            known[self._shape] = dict.fromkeys(CANDIDATES, config)
+        self.configs = known[self._shape]
         return self
 
-    def merge(self, others: Sequence[RowMatrix]) -> Self | None:
-        whole = super().merge(others)
-        return None if whole is None else whole.autotune(self._known)
+    def autotune(self, known: ConfigsByShape) -> Self:
+        """Keep the fastest candidates that are right on this card, unless `known` has this shape's."""
+        if self._shape not in known:
+            known[self._shape] = {
+                rows: self._fastest(rows, self._allowed(candidates))
+                for rows, candidates in CANDIDATES.items()
+            }
+        self.configs = known[self._shape]
+        return self
+
+    @property
+    def _shape(self) -> object:
+        return self.values.device, self.kind, self.count, self.outputs
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.run(self._config(x.numel() // self.inputs), x)
@@ -115,7 +130,11 @@ class TritonMatrix(RowMatrix):
                 return self.configs[most]
         return self.configs[max(CANDIDATES)]
 
-    def _fastest(self, rows: int) -> KernelConfig | None:
+    def _allowed(self, candidates: Sequence[KernelConfig]) -> list[KernelConfig]:
+        generation, _ = torch.cuda.get_device_capability(self.values.device)
+        return [config for config in candidates if self.allows(config, generation)]
+
+    def _fastest(self, rows: int, candidates: Sequence[KernelConfig]) -> KernelConfig | None:
         device = self.values.device
         generator = torch.Generator().manual_seed(0)
         tokens = rows if self.count == 1 else max(1, rows * self.count // 8)
@@ -127,8 +146,7 @@ class TritonMatrix(RowMatrix):
             return self.run(config, x, routes)[:, :: max(1, self.outputs // _COMPARED_OUTPUTS)]
 
         subject = f"{self.outputs}x{self.inputs} {'weights' if self.count == 1 else 'experts'}, {rows} rows"
-        generation, _ = torch.cuda.get_device_capability(device)
-        configs = {f"{it} for {subject}": it for it in CANDIDATES[rows] if self.allows(it, generation)}
+        configs = {f"{config} for {subject}": config for config in candidates}
         runs: dict[str, Callable[[], Tensor]] = {
             name: partial(some_outputs, it) for name, it in configs.items()
         }
@@ -140,18 +158,20 @@ class TritonMatrix(RowMatrix):
         out = x.new_empty((*shape, self.outputs))
         count = math.prod(shape)
         blocks = triton.cdiv(count, tile.rows)
-        choices = pairs = starts = None
+        choices = pairs = block_experts = padded_count = None
         if routes and tile.rows == 1:
             choices = routes.choices.long().contiguous()
         elif routes:
-            pairs, starts = routes.by_expert
-            blocks = min(count, blocks + self.count)
+            pairs, block_experts, padded_count = pair_blocks(routes, tile.rows)
+            blocks = len(block_experts)
+            if routes.needs_zeros:
+                out.zero_()
         x = in_stored_order(x, self.order, routes).contiguous()
         repeats = count * self.inputs // x.numel()
         with torch.cuda.device_of(x):
             multiply_rows[blocks, triton.cdiv(self.outputs, tile.outputs)](
-                x, out, choices, pairs, starts, count, repeats, self.count, self.outputs, bias=self.bias,
-                ROWS=tile.rows, PADDED_EXPERTS=triton.next_power_of_2(self.count + 1), **self._arguments(tile)
+                x, out, choices, pairs, block_experts, padded_count, count, repeats, self.count, self.outputs,
+                bias=self.bias, ROWS=tile.rows, **self._arguments(tile),
             )  # fmt: skip
         return out
 

@@ -27,7 +27,7 @@ def _fields(source, rows, turn, width, BITS: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def _by_group(source, rows, start, groups, group, DEPTH: tl.constexpr, RUN: tl.constexpr):
-    """Each weight's scale or offset. No run of RUN inputs crosses from one group to the next."""
+    """Each weight's scale or offset, loaded once for each RUN inputs, which lie in one group."""
     columns = tl.minimum((start + tl.arange(0, DEPTH // RUN) * RUN) // group, groups - 1)
     found = tl.load(source + rows[:, None] * groups + columns[None, :]).to(tl.float32)
     spread = tl.broadcast_to(found[:, :, None], (rows.shape[0], DEPTH // RUN, RUN))
@@ -39,7 +39,7 @@ def _weights(
     values, high, scales, offsets, levels, rows, turn, width, high_width, groups, group,
     BITS: tl.constexpr, IS_FP8: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """[rows, DEPTH] weights from input `turn * DEPTH` on, but for their factors."""
+    """[rows, DEPTH] weights from input `turn * DEPTH` on, before their rows' factors."""
     if scales is None:
         weights = _bytes(values, rows, turn * DEPTH, width, DEPTH)
     else:
@@ -83,44 +83,35 @@ def dequantise_rows(
     tl.store(out + places[:, None] * inputs + columns, weights, mask=columns < inputs)
 
 
-@triton.jit
-def _find_block(pairs, starts, count, experts, ROWS: tl.constexpr, PADDED_EXPERTS: tl.constexpr):
-    """This program's expert and pairs, and which of them are real. The pairs with no expert come last."""
-    each = tl.arange(0, PADDED_EXPERTS)
-    begins = tl.load(starts + each, mask=each <= experts, other=count)
-    ends = tl.load(starts + each + 1, mask=each < experts, other=count)
-    blocks = tl.cdiv(ends - begins, ROWS)
-    blocks_through = tl.cumsum(blocks, 0)
-    expert = tl.sum((blocks_through <= tl.program_id(0)).to(tl.int32), 0)
-    firsts = begins + (tl.program_id(0) - blocks_through + blocks) * ROWS
-    places = tl.sum(tl.where(each == expert, firsts, 0), 0) + tl.arange(0, ROWS)
-    real = places < tl.sum(tl.where(each == expert, ends, 0), 0)
-    return expert.to(tl.int64), tl.load(pairs + places, mask=real, other=0), real
-
-
 @triton.jit(do_not_specialize=["count", "repeats", "experts", "groups", "group"])
 def multiply_rows(
-    x, out, choices, pairs, starts, count, repeats, experts, outputs,
+    x, out, choices, pairs, block_experts, padded_count, count, repeats, experts, outputs,
     values, high, scales, offsets, levels, factors, bias, inputs, width, high_width, groups, group,
     BITS: tl.constexpr, IS_FP8: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    RUN: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    RUN: tl.constexpr,
 ):  # fmt: skip
     """A tile of `out[i] = expert(x[i // repeats])`, for `count` rows.
 
-    The experts are given by `choices` if ROWS is 1, or by `pairs` and `starts`. With neither, there is one.
+    The experts are given by `choices` if ROWS is 1, or as `PairBlocks`. With neither, there is one.
     """
-    if starts is not None:
-        expert, own, real = _find_block(pairs, starts, count, experts, ROWS, PADDED_EXPERTS)
+    block = tl.program_id(0)
+    own = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    if pairs is not None:
+        if block * ROWS >= tl.load(padded_count):
+            return
+        own = tl.load(pairs + own).to(tl.int64)
+        expert = tl.load(block_experts + block).to(tl.int64)
+    elif choices is not None:
+        expert = tl.load(choices + block)
     else:
-        own = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-        real = own < count
-        expert = tl.zeros((), tl.int64) if choices is None else tl.load(choices + tl.program_id(0))
-    chosen = expert < experts
+        expert = tl.zeros((), tl.int64)
+    real = own < count
+    has_expert = expert < experts
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    rows = tl.where(chosen, expert, 0) * outputs + tl.minimum(columns, outputs - 1)
+    rows = tl.where(has_expert, expert, 0) * outputs + tl.minimum(columns, outputs - 1)
     sums = tl.zeros((OUTPUTS, DEPTH) if ROWS == 1 else (ROWS, OUTPUTS), tl.float32)
     x += own // repeats * inputs
-    for turn in range(tl.where(chosen, tl.cdiv(inputs, DEPTH), 0)):
+    for turn in range(tl.where(has_expert, tl.cdiv(inputs, DEPTH), 0)):
         weights = _weights(
             values, high, scales, offsets, levels, rows, turn, width, high_width, groups, group,
             BITS, IS_FP8, DEPTH, RUN,
@@ -135,6 +126,6 @@ def multiply_rows(
     if factors is not None:
         results *= tl.load(factors + rows)[None, :]
     if bias is not None:
-        results += tl.load(bias + rows, mask=chosen, other=0.0).to(tl.float32)[None, :]
+        results += tl.load(bias + rows, mask=has_expert, other=0.0).to(tl.float32)[None, :]
     cells = out + own[:, None] * outputs + columns[None, :]
     tl.store(cells, results, mask=real[:, None] & (columns < outputs)[None, :])

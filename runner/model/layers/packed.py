@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from runner.kernels.cpu.matrix import PackedMatrix
-from runner.kernels.matrix import Matrix
+from runner.kernels.matrix import Matrix, Routes
 
 
 class _Unpacked(Tensor):
@@ -48,6 +48,11 @@ class PackedModule(nn.Module):
     def _copy(self) -> Tensor:
         return self.unpack()
 
+    @property
+    def is_read_as_weights(self) -> bool:
+        """Whether the model has computed with `weight`, as latent attention does in place of a call."""
+        return "_copy" in vars(self)
+
     def unpack(self) -> Tensor:
         return self._first_rows(self.matrix.outputs)
 
@@ -67,6 +72,27 @@ class PackedLinear(PackedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix.multiply(x)
+
+
+class MergedPart(nn.Module):
+    """One layer's outputs within a merged product, as a `Matrix`. Only `merged` holds the weights."""
+
+    count = 1
+
+    def __init__(self, merged: PackedLinear, start: int, outputs: int) -> None:
+        super().__init__()
+        self.merged = merged
+        self.start = start
+        self.outputs, self.inputs = outputs, merged.in_features
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.merged.matrix.multiply(x).narrow(-1, self.start, self.outputs)
+
+    def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
+        return self.merged.matrix.multiply_routed(x, routes).narrow(-1, self.start, self.outputs)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.merged.matrix.rows(self.start + ids)
 
 
 class PackedEmbedding(PackedModule):

@@ -28,7 +28,7 @@ class Packer:
         self._dtype, self._native = dtype, native
         self._arena = Arena()
         self._trusted: dict[object, bool] = {}  # whether the CPU's kernels are right for each kind of matrix
-        self._configs: dict[object, Any] = {}  # the cards' kernel configs for each shape
+        self._configs: dict[object, Any] = {}  # the cards' default kernel config for each shape
 
     def pack(self, stack: Sequence[Weights], device: Device, quantization: str = "none") -> Matrix:
         """One layer's weights, or those of each of its experts. The result keeps no reference to them."""
@@ -43,11 +43,14 @@ class Packer:
         if self._native and device.type == "cuda" and not suits_cublas and find_spec("triton"):
             from runner.kernels.cuda.matrix import TritonMatrix
 
-            return TritonMatrix(stack, device, self._dtype, quantization).autotune(self._configs)
+            return TritonMatrix(stack, device, self._dtype, quantization).use_default(self._configs)
         return RowMatrix(stack, device, self._dtype, quantization)
 
     def size(self, stack: Sequence[Weights], device: Device, quantization: str = "none") -> int:
-        """The bytes that `pack` would take, from shapes alone. The weights may be meta tensors."""
+        """The bytes that `pack` would take, from shapes alone. The weights may be meta tensors.
+
+        Humming holds the same codes, and mostly less for each group, so its size is near this one.
+        """
         shapes = stack[0].to("meta")
         library = self._library(device)
         if library:

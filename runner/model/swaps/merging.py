@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.kernels.matrix import RowMatrix
-from runner.model.layers.packed import PackedLinear
+from runner.model.layers.packed import MergedPart, PackedLinear
 from runner.model.layers.rebind import replace_forward
 from runner.model.swaps.dataflow import Dataflow
 
@@ -43,7 +43,7 @@ def merge_linears(model: nn.Module, flow: Dataflow, undo: ExitStack) -> bool:
     """Each layer's own weights become views of the merged ones, so nothing is held twice or copied back."""
     merged_any = False
     for layers in _sharing_an_input(model, flow):
-        product = _JOINERS[type(layers[0])](layers)
+        product = _JOINERS[type(layers[0])](layers, undo)
         if product is None:
             continue
         merged = _Merged(product, [layer.out_features for layer in layers])
@@ -68,7 +68,7 @@ def _can_merge(layer: Any) -> bool:
     return is_resident and layer.out_features % _ALIGNMENT == 0
 
 
-def _join_plain(layers: Sequence[nn.Linear]) -> Product | None:
+def _join_plain(layers: Sequence[nn.Linear], undo: ExitStack) -> Product | None:
     kinds = {(layer.weight.dtype, type(layer.weight), layer.bias is None) for layer in layers}
     if len(kinds) > 1:
         return None
@@ -86,12 +86,24 @@ def _share(parameters: list[Tensor]) -> Tensor:
     return whole
 
 
-def _join_packed(layers: Sequence[Any]) -> Product | None:
+def _join_packed(layers: Sequence[Any], undo: ExitStack) -> Product | None:
+    """The layers let go of their views, so that the merged matrix can later be stored in another form."""
     matrices = [layer.matrix for layer in layers]
     if not all(isinstance(matrix, RowMatrix) for matrix in matrices):
         return None
     whole = matrices[0].merge(matrices[1:])
-    return None if whole is None else whole.multiply
+    if whole is None:
+        return None
+    merged = PackedLinear(whole)
+    start = 0
+    for layer in layers:
+        undo.callback(setattr, layer, "matrix", layer.matrix)
+        layer.matrix = MergedPart(merged, start, layer.out_features)
+        start += layer.out_features
+    return merged.forward
 
 
-_JOINERS: dict[type, Callable[[Any], Product | None]] = {nn.Linear: _join_plain, PackedLinear: _join_packed}
+_JOINERS: dict[type, Callable[[Any, ExitStack], Product | None]] = {
+    nn.Linear: _join_plain,
+    PackedLinear: _join_packed,
+}

@@ -95,19 +95,21 @@ def launch(cases, generation):
 def test_the_programs_compile_and_fit_the_card(compiled, capability):
     cases = [("nf4", 1, 0), ("q5_k", 1, 2), ("fp8", 1, 3 if capability < 80 else 4), ("q4_k", 4, 2)]
     binaries = compiled(capability, launch, cases, capability // 10)
-    assert len(binaries) == len(cases)
+    names = ["dequantise_rows", *["multiply_rows"] * 3, "sort_pairs"]
+    assert [binary.name for binary in binaries] == names
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
     assert not any(binary.spilled_bytes for binary in binaries)
     assert sum(binary.loads_ahead for binary in binaries) == (2 if capability >= 80 else 0)
 
 
-def packed_on_a_card(form, experts=1, quantization="none", packer=None):
+def packed_on_a_card(form, experts=1, quantization="none", known=None):
     stack = [random_weights(form, 48, 128, seed=seed) for seed in range(experts)]
-    return stack, (packer or Packer(torch.float16, native=True)).pack(stack, 0, quantization)
+    matrix = Packer(torch.float16, native=True).pack(stack, 0, quantization)
+    return stack, matrix.autotune({} if known is None else known)
 
 
 @pytest.mark.parametrize(("form", "experts"), [("gptq", 1), ("fp8", 1), ("float16", 3), ("gptq", 3)])
-@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("tokens", [1, 11, 2048])
 def test_a_graph_replays_the_product_with_new_inputs_and_choices(gpu, form, experts, tokens):
     from runner.kernels.cuda.capture import GraphRecorder
 
@@ -121,8 +123,8 @@ def test_a_graph_replays_the_product_with_new_inputs_and_choices(gpu, form, expe
         )
     )
     x.copy_(given := torch.randn(tokens, 128).half())
-    choices.copy_(CHOICES[:tokens])
-    expected = routed_product(stack, given, CHOICES[:tokens]) if experts > 1 else product(stack[0], given)
+    choices.copy_(chosen := CHOICES[torch.arange(tokens) % len(CHOICES)])
+    expected = routed_product(stack, given, chosen) if experts > 1 else product(stack[0], given)
     replay()
     assert_near(results[-1], expected, 3e-3)
 
@@ -137,13 +139,13 @@ def test_a_card_quantises_as_the_cpu_does(gpu, quantization):
 def test_a_shape_is_tried_once_and_the_faster_config_is_kept(cards):
     from runner.kernels.cuda.matrix import DEQUANTISED, Tiling
 
-    machine, packer = cards(Card(), timed=True), Packer(torch.float16, native=True)
+    machine, known = cards(Card(), timed=True), {}
     machine.duration = lambda name, _: 1e-3 if name == "multiply_rows" else 1e-6
     with gathered_trials() as trials:
-        assert packed_on_a_card("q4_0", packer=packer)[1].configs[16] == DEQUANTISED
-        tried = len(trials)
-        packed_on_a_card("q4_0", packer=packer)
-    assert len(trials) == tried
+        assert packed_on_a_card("q4_0", known=known)[1].configs[16] == DEQUANTISED
+        timed = sum(bool(trial.seconds) for trial in trials)
+        packed_on_a_card("q4_0", known=known)
+    assert sum(bool(trial.seconds) for trial in trials) == timed > 0
     machine.duration = lambda name, _: 1e-3 if name == "dequantise_rows" else 1e-6
     assert all(isinstance(config, Tiling) for config in packed_on_a_card("q4_0")[1].configs.values())
 
@@ -158,6 +160,18 @@ def test_torch_multiplies_where_the_programs_are_wrong(cards, monkeypatch, caplo
     x = torch.randn(2, 128).half()
     assert_near(matrix.multiply(x.cuda()), product(weights, x), 3e-3)
     assert "Running without Triton's" in caplog.text
+
+
+def test_cublas_is_given_whole_multiples_of_128_rows(cards, monkeypatch):
+    from runner.kernels.cuda import matrix
+
+    machine, heights = cards(Card()), []
+    monkeypatch.setattr(matrix, "_DEQUANTISED_WEIGHTS", 300 * 128)
+    weights, x = random_weights("q4_0", 640, 128, bias=False), torch.randn(2, 128).half()
+    packed = untuned([weights], "cuda", torch.float16)
+    machine.duration = lambda name, arguments: (name == "mm" and heights.append(arguments[1].shape[1])) or 0
+    assert_near(packed.run(matrix.DEQUANTISED, x.cuda()), product(weights, x), 3e-3)
+    assert heights == [256, 256, 128]
 
 
 def test_merged_matrices_share_their_memory_with_the_parts(gpu):
