@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+# Where torch sees an NVIDIA card, this prints the extra for its CUDA, which brings the quantised kernels.
+CARD_EXTRA := $(BIN)/python -c 'import torch; torch.version.cuda and torch.cuda.is_available() and print("cu" + torch.version.cuda[:2])'
+INSTALL_FOR_CARD := extra=$$($(CARD_EXTRA)); test -z "$$extra" || $(INSTALL) --editable ".[$$extra]" \
+	|| echo "Going on without the $$extra extra, so quantised models will be slower." >&2
 
 .PHONY: serve test lint constraints
 
@@ -26,10 +30,12 @@ constraints:
 # The stamps are written last, so an interrupted set-up is done again.
 .venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable .
+	@$(INSTALL_FOR_CARD)
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[test]'
+	@$(INSTALL_FOR_CARD)
 	touch .venv/serve.stamp $@
 
 $(BIN)/pip:

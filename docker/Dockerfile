@@ -9,6 +9,7 @@ RUN /opt/scripts/install-system.sh
 ENV PATH=/opt/venv/bin:$PATH \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
+    HUMMING_CACHE_DIR=/cache/humming \
     TRITON_CACHE_DIR=/cache/triton \
     TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
     PYTHONUNBUFFERED=1 \
@@ -36,7 +37,7 @@ COPY --from=wheel /wheel/ /opt/wheel/
 RUN pip install --no-cache-dir --no-deps /opt/wheel/*.whl
 USER 10001
 
-# torch's wheels bring the CUDA libraries, and the container runtime mounts the driver.
+# torch's wheels bring the CUDA libraries and Humming's the compiler. The container runtime mounts the driver.
 FROM base AS cuda
 ARG TORCH_INDEX_URL
 COPY constraints.txt pyproject.toml /opt/pins/

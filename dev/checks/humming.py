@@ -29,7 +29,7 @@ from torch import Tensor
 from dev.card import Card, Machine, simulated
 from dev.card.humming import Humming, arithmetic
 from dev.card.humming.layer import Layer, check_tensors
-from runner.checkpoint.formats.mxfp4 import FP4
+from runner.checkpoint.formats.fields import FP4
 from runner.kernels.cuda.humming_checks import weights_fault
 from runner.kernels.cuda.humming_form import Form, form_of
 from runner.kernels.cuda.humming_matrix import HummingKernels, import_humming

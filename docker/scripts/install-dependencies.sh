@@ -14,16 +14,28 @@ elif [ "$target" = cpu ]; then
     exit 1
 fi
 
-python - >requirements.txt <<'PYTHON'
+# Install the requirements of the extra that is named, or with no name the project's own.
+install() {
+    python - "$@" >requirements.txt <<'PYTHON'
+import sys
 import tomllib
 
 with open("pyproject.toml", "rb") as file:
-    print(*tomllib.load(file)["project"]["dependencies"], sep="\n")
+    project = tomllib.load(file)["project"]
+requirements = project["optional-dependencies"][sys.argv[1]] if sys.argv[1:] else project["dependencies"]
+print(*requirements, sep="\n")
 PYTHON
-pip install --constraint constraints.txt --requirement requirements.txt
+    pip install --constraint constraints.txt --requirement requirements.txt
+}
+
+install
 
 build=$(python -c 'import torch; print("cuda" if torch.version.cuda else "cpu")')
 if [ "$build" != "$target" ]; then
     echo "The $target target got a $build build of torch; check TORCH_INDEX_URL." >&2
     exit 1
+fi
+
+if [ "$target" = cuda ]; then
+    install "$(python -c 'import torch; print("cu" + torch.version.cuda[:2])')"
 fi
