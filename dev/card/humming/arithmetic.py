@@ -83,5 +83,9 @@ def _to_words(codes: Tensor, bits: int) -> Tensor:
 
 def _recut(numbers: Tensor, bits: int, new_bits: int) -> Tensor:
     """The same stream of bits, as numbers of another width."""
+    if bits == new_bits:
+        return numbers
+    if (bits, new_bits) == (8, 4):  # Far quicker, and most tests' launches take this way.
+        return torch.stack([numbers & 15, numbers >> 4], dim=1).flatten()
     stream = numpy.unpackbits(numbers.numpy()[:, None], axis=1, count=bits, bitorder="little")
     return torch.from_numpy(numpy.packbits(stream.reshape(-1, new_bits), axis=1, bitorder="little")).flatten()
