@@ -24,6 +24,7 @@ from runner.checkpoint.pretrained import (
     require_sane_depth,
 )
 from runner.checkpoint.storage.files import (
+    MODULES,
     adapter_base,
     adapter_files,
     has_vocabulary,
@@ -69,8 +70,11 @@ def open_checkpoint(model: str | Path, options: LoadOptions, find: Finder = reso
     adapter_held = _hold(adapter_files(path))
     adapter = open_adapter(path) if adapter_held else None
     base = _base_model(path, options, find)
-    open_base = _open_folder if base.is_dir() else _open_gguf
-    checkpoint = open_base(base, adapter, options)
+    if base.is_dir():
+        modules_folder = path if (path / MODULES).is_file() else base  # An adapter may pool in its own way.
+        checkpoint = _open_folder(base, modules_folder, adapter, options)
+    else:
+        checkpoint = _open_gguf(base, adapter, options)
     tokenizer = checkpoint.tokenizer
     if base != path and has_vocabulary(path):  # Training may have added tokens, or a template.
         tokenizer = read_tokenizer(path, checkpoint.skeleton.config, options.trust_remote_code)
@@ -92,7 +96,9 @@ def _base_model(path: Path, options: LoadOptions, find: Finder) -> Path:
     return base
 
 
-def _open_folder(folder: Path, adapter: Adapter | None, options: LoadOptions) -> Checkpoint:
+def _open_folder(
+    folder: Path, modules_folder: Path, adapter: Adapter | None, options: LoadOptions
+) -> Checkpoint:
     trust, overrides = options.trust_remote_code, options.hf_overrides or {}
     paths = weight_files(folder)
     held = _hold([folder / "config.json", *paths])
@@ -102,7 +108,7 @@ def _open_folder(folder: Path, adapter: Adapter | None, options: LoadOptions) ->
     scheme = find_scheme(folder, stored or ())
 
     tokenizer = read_tokenizer(folder, config, trust)
-    pooler = find_pooler(folder, config, tokenizer, stored)
+    pooler = find_pooler(modules_folder, config, tokenizer, stored)
     if pooler and is_encoder(config):
         skeleton = encoder_skeleton(config, pooler, trust, as_stored=scheme.is_foreign)
         with reading("weights", folder):

@@ -30,21 +30,25 @@ from runner.replies import PoolingOutput, Usage
 from runner.request import PoolingRequest, salt_bytes
 from runner.status import ModelInfo
 
-# The steps' worth of texts that one request may have in the engine: one whose results are on their way, one
-# that runs, and the next. Another request waits for no more than that, however large this one is.
+# The steps' worth of texts that large requests have in the engine between them: one whose results are on
+# their way, one that runs, and the next. So a newcomer waits a few steps, however much work they have.
 _STEPS_AHEAD = 3
 
 
 class PoolingDelivery:
     """Each text is one `EngineRequest`. They go shortest first, so that a step's texts are of one length."""
 
-    def __init__(self, request: PoolingRequest, model: ServedModel, engine: EngineClient) -> None:
+    def __init__(
+        self, request: PoolingRequest, model: ServedModel, engine: EngineClient, backlog: set[object]
+    ) -> None:
+        """`backlog` is common to the engine's requests. It holds those that have texts left to send."""
         assert model.pooler is not None
         self.future: Future[PoolingOutput] = Future()
         self._request = request
         self._pooler: Pooler = model.pooler
         self._info = model.info
         self._engine = engine
+        self._backlog = backlog
         self._channel = Channel(self._run)
         self._output = _wanted_output(model.pooler, model.info)
 
@@ -60,6 +64,7 @@ class PoolingDelivery:
         self._lock = threading.RLock()
 
     def start(self) -> None:
+        self._backlog.add(self)
         self.future.add_done_callback(self._close)
         if not self._channel.start_thread():
             self.fail(GenerationError("the worker could not start a thread for this request"))
@@ -72,6 +77,7 @@ class PoolingDelivery:
         """The future has its result or its error, or was cancelled."""
         with self._lock:
             self._channel.close()
+            self._backlog.discard(self)
             for request_id in self._in_engine:
                 self._engine.cancel(request_id)
 
@@ -95,12 +101,16 @@ class PoolingDelivery:
                 self._in_engine[spec.id] = index
                 self._tokens_in_engine += len(spec.prompt)
                 specs.append(spec)
+            if not self._unsent:
+                self._backlog.discard(self)
             self._engine.read(specs, self._channel)
 
     def _has_room(self) -> bool:
-        if len(self._in_engine) >= _STEPS_AHEAD * self._info.max_num_seqs:
+        """Whether it is below its share, as it always is with no text in the engine."""
+        steps = _STEPS_AHEAD / max(1, len(self._backlog))
+        if len(self._in_engine) >= steps * self._info.max_num_seqs:
             return False
-        return self._tokens_in_engine < _STEPS_AHEAD * self._info.max_num_batched_tokens
+        return self._tokens_in_engine < steps * self._info.max_num_batched_tokens
 
     def _engine_request(self, index: int) -> EngineRequest:
         request = self._request

@@ -127,7 +127,7 @@ def _planned(
     checkpoint, load_plan, draft = plan_whole(model, options, find)
     shares = describe_map(load_plan.device_map, load_plan.footprint)
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
-    purpose = f", for {describe_purpose(checkpoint)}" if checkpoint.pooler else ""
+    purpose = f", for {describe_purpose(checkpoint.pooler)}" if checkpoint.pooler else ""
     return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){purpose}", draft
 
 

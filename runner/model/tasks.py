@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from runner.checkpoint.contents import Checkpoint
+from runner.checkpoint.pooling.pooler import Pooler
 from runner.errors import InvalidRequestError, ModelLoadError
 from runner.model.interface import ServedModel
 from runner.options import LoadOptions
@@ -28,17 +29,16 @@ def with_tasks(served: ServedModel, checkpoint: Checkpoint, options: LoadOptions
 
     max_length = min(options.max_model_len or pooler.text.max_length, info.max_model_len)
     pooler = replace(pooler, text=replace(pooler.text, max_length=max_length))
-    logger.info("The model is for %s, of up to %d tokens at a time", describe_purpose(checkpoint), max_length)
+    logger.info("The model is for %s, of up to %d tokens at a time", describe_purpose(pooler), max_length)
     tasks: tuple[Task, ...] = (pooler.task, "generate") if checkpoint.generates else (pooler.task,)
     dimensions = pooler.dimensions if pooler.task == "embed" else None
     return replace(served, pooler=pooler, info=replace(info, tasks=tasks, embedding_dimensions=dimensions))
 
 
-def describe_purpose(checkpoint: Checkpoint) -> str:
+def describe_purpose(pooler: Pooler) -> str:
     """Such as "embedding in 384 dimensions (mean pooling)"."""
-    pooler = checkpoint.pooler
-    if pooler is None or pooler.task == "rerank":
-        return _PURPOSES[pooler.task if pooler else "generate"]
+    if pooler.task == "rerank":
+        return _PURPOSES["rerank"]
     return f"embedding in {pooler.dimensions} dimensions ({' and '.join(pooler.modes)} pooling)"
 
 

@@ -39,9 +39,7 @@ class Lease:
         self._deliveries.update(deliveries)
 
     def submit_pooling(self, request: PoolingRequest) -> Future[PoolingOutput]:
-        runtime = self.runtime
-        runtime.engine.loop.check()
-        delivery = PoolingDelivery(request, runtime.model, runtime.engine)
+        delivery = self.runtime.pooling_delivery(request)
         self._deliveries.add(delivery)
         delivery.future.add_done_callback(lambda _: self.forget(delivery))
         delivery.start()

@@ -9,13 +9,14 @@ from runner.batching.client import EngineClient
 from runner.delivery.delivery import Delivery
 from runner.delivery.engine_request import engine_request
 from runner.delivery.masks import MaskLimits
+from runner.delivery.pooling import PoolingDelivery
 from runner.errors import GenerationError, ModelLoadError
 from runner.model.fingerprint import fingerprint
 from runner.model.interface import ServedModel
 from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import SamplingParams
-from runner.request import Recipe, Request
+from runner.request import PoolingRequest, Recipe, Request
 from runner.runtime.pooling import PoolingPreparer
 from runner.runtime.preparer import Preparer
 from runner.sampling.state import Draw
@@ -39,6 +40,7 @@ class Runtime:
             info = replace(model.info, tool_call_format=calls, reasoning_format=reasoning)
             self.model = replace(model, info=info)
         self.engine = EngineClient(model, options)
+        self._pooling_backlog: set[object] = set()
         self._mask_limits = MaskLimits(options.max_grammar_seconds)
         if model.lost:
             loop = self.engine.loop
@@ -82,6 +84,11 @@ class Runtime:
             mask_limits=self._mask_limits,
             max_unread=max_unread,
         )
+
+    def pooling_delivery(self, request: PoolingRequest) -> PoolingDelivery:
+        """The request's own half, ready to start."""
+        self.engine.loop.check()
+        return PoolingDelivery(request, self.model, self.engine, self._pooling_backlog)
 
     def submit(self, *deliveries: Delivery) -> None:
         """Admit all of them, or none."""

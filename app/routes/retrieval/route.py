@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 
-from app.http.auth import Authenticated, authenticate
+from app.http.auth import Authenticated
 from app.http.body import read_body, while_connected
 from app.http.errors import ApiError, OpenAIError, documented
 from app.http.openapi import request_body
@@ -20,7 +20,6 @@ from runner import PoolingOutput
 
 router = APIRouter(
     tags=["Embeddings and reranking"],
-    dependencies=[Depends(authenticate)],
     responses=documented(400, 401, 404, 408, 413, 500, 503, shape=OpenAIError),
 )
 _INLINE_INPUTS = 8  # The event loop takes about a millisecond to write so many.

@@ -46,6 +46,8 @@ class Prefixes:
     def should_wait(self, sequence: Sequence, prompts: list[Sequence]) -> bool:
         """Whether one of the running `prompts` is about to cache a block or a checkpoint that it can use."""
         count = self.hashed(sequence, sequence.first_output)
+        if not count:
+            return False
         first_missing = self.cached_blocks(sequence)
         for prompt in prompts:
             # The blocks after which `prompt` has yet to leave something in the cache.

@@ -116,7 +116,8 @@ def _context(checkpoint: Checkpoint, requested: int | None) -> int:
     context = _context_length(config, requested)
     if checkpoint.pooler is None or checkpoint.generates:
         return context
-    if reserved := reserved_positions(checkpoint.skeleton):
+    reserved = reserved_positions(checkpoint.skeleton)
+    if reserved:
         context = min(context, config.max_position_embeddings - reserved)
     return min(context, requested or checkpoint.pooler.text.max_length)
 

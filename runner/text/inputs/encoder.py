@@ -1,7 +1,7 @@
 """Turns the inputs of an embedding model or a reranker into token ids, as sentence-transformers does."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -36,52 +36,69 @@ class InputEncoder:
 
     def texts(self, inputs: Sequence[Any], params: PoolingParams) -> list[TokenizedInput]:
         """Each input is a text, or token ids that the model gets as they are."""
-        limit, prompt = self._limit(params), self._settings.prompt_for(params)
+        limit = self._limit(params)
         places = [f"input[{index}]" for index in range(len(inputs))]
         if not isinstance(inputs[0], str):
             return [self._given_ids(ids, limit, where) for ids, where in zip(inputs, places, strict=True)]
-        texts = [self._readable(text, limit, where) for text, where in zip(inputs, places, strict=True)]
-        return self._encode(None, texts, prompt, limit, places)
+        prompt = self._prompt(params, limit)
+        texts = {
+            where: self._readable(text, limit, where) for text, where in zip(inputs, places, strict=True)
+        }
+        if self._template:
+            return self._through_template(self._template, prompt, [], texts, limit)
+        prompted = {where: prompt + text for where, text in texts.items()}
+        return self._with_special_tokens([], prompted, limit)
 
     def pairs(self, query: str, documents: Sequence[str], params: PoolingParams) -> list[TokenizedInput]:
-        limit, prompt = self._limit(params), self._settings.prompt_for(params)
-        places = [f"documents[{index}]" for index in range(len(documents))]
+        limit = self._limit(params)
+        prompt = self._prompt(params, limit)
         query = self._shortened(self._readable(query, limit, "query"), params.max_tokens_per_query)
-        texts = [self._readable(text, limit, where) for text, where in zip(documents, places, strict=True)]
-        texts = [self._shortened(text, params.max_tokens_per_doc) for text in texts]
-        return self._encode(query, texts, prompt, limit, places)
+        texts = {}
+        for index, document in enumerate(documents):
+            where = f"documents[{index}]"
+            texts[where] = self._shortened(self._readable(document, limit, where), params.max_tokens_per_doc)
+        if self._template:
+            return self._through_template(self._template, prompt, [query], texts, limit)
+        return self._with_special_tokens([prompt + query], texts, limit)
 
     def prompt_length(self, params: PoolingParams) -> int:
         """The tokens that the prompt takes at the start of each text, with any special token before it."""
-        prompt = self._settings.prompt_for(params)
+        prompt = self._prompt(params, self._limit(params))
         if not prompt or self._template:
             return 0
         token_ids = self._special_tokens.around(list(self._tokenise([prompt]))).token_ids
-        ends_in_special_token = token_ids[-1] in self._tokenizer.all_special_ids
-        return len(token_ids) - ends_in_special_token
+        if token_ids and token_ids[-1] in self._tokenizer.all_special_ids:
+            return len(token_ids) - 1
+        return len(token_ids)
 
-    def _encode(
-        self, query: str | None, texts: list[str], prompt: str, limit: LengthLimit, places: list[str]
+    def _with_special_tokens(
+        self, query: list[str], texts: Mapping[str, str], limit: LengthLimit
     ) -> list[TokenizedInput]:
-        prompt = self._readable(prompt, limit, "instruction")
-        queries = [] if query is None else [query]
+        """`query` holds one text for a reranker, and else none. `texts` are keyed by their places."""
+        query_ids = list(self._tokenise(query))
         encoded = []
-        if self._template:
-            ending = 0 if limit.from_left else self._template.ending_length(prompt)
-            for text, where in zip(texts, places, strict=True):
-                token_ids = self._template.encode([*queries, text], prompt)
-                end = len(token_ids) - ending
-                (start,) = limit.fit([token_ids[:end]], where, reserved=ending)
-                encoded.append(TokenizedInput(start + token_ids[end:]))
-        else:
-            query_ids = list(self._tokenise([prompt + query for query in queries]))
-            if query is None:
-                texts = [prompt + text for text in texts]
-            for token_ids, where in zip(self._tokenise(texts), places, strict=True):
-                fitted = limit.fit([*query_ids, token_ids], where, reserved=self._special_tokens.count)
-                encoded.append(self._special_tokens.around(fitted))
-        for each, where in zip(encoded, places, strict=True):
-            self._check_ids(each.token_ids, where)
+        for where, token_ids in zip(texts, self._tokenise(list(texts.values())), strict=True):
+            fitted = limit.fit([*query_ids, token_ids], where, reserved=self._special_tokens.count)
+            encoded.append(self._special_tokens.around(fitted))
+            self._check_ids(encoded[-1].token_ids, where)
+        return encoded
+
+    def _through_template(
+        self,
+        template: InputTemplate,
+        prompt: str,
+        query: list[str],
+        texts: Mapping[str, str],
+        limit: LengthLimit,
+    ) -> list[TokenizedInput]:
+        ending = 0 if limit.from_left else template.ending_length(prompt)
+        encoded = []
+        for where, text in texts.items():
+            token_ids = template.encode([*query, text], prompt)
+            self._check_ids(token_ids, where)
+            end = len(token_ids) - ending
+            (start,) = limit.fit([token_ids[:end]], where, reserved=ending)
+            encoded.append(TokenizedInput(start + token_ids[end:]))
         return encoded
 
     def _given_ids(self, token_ids: Any, limit: LengthLimit, where: str) -> TokenizedInput:
@@ -101,6 +118,9 @@ class InputEncoder:
                 raise invalid(
                     where, f"holds token {token!s:.40}, but {ids}; send text, not another model's ids"
                 )
+
+    def _prompt(self, params: PoolingParams, limit: LengthLimit) -> str:
+        return self._readable(self._settings.prompt_for(params), limit, "instruction")
 
     def _limit(self, params: PoolingParams) -> LengthLimit:
         side = params.truncation_side or self._tokenizer.truncation_side

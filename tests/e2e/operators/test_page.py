@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,6 +16,7 @@ from tests.app.bench.test_export import VERSION_1
 from tests.e2e.operators.streams import LONG_CONTEXT, OpenStream
 from tests.e2e.worker import Worker
 from tests.programs import require
+from tests.retrieval import save_embedder
 
 TOKEN = "сезам’s"
 BEARER = {"Authorization": f"Bearer {TOKEN}".encode()}
@@ -286,7 +288,7 @@ def test_the_view_follows_a_reply_while_the_window_shrinks(page, worker):
     for size, word in (({"width": 1280, "height": 450}, "second"), ({"width": 800, "height": 450}, "third")):
         page.set_viewport_size(size)
         emit(says("\n\nline" * 9 + f"\n\n{word}"))
-        expect(page.get_by_text(word)).to_be_in_viewport()
+        expect(page.get_by_text(word, exact=True)).to_be_in_viewport()
 
 
 def test_enter_in_the_tokens_field_checks_it(page, worker):
@@ -439,3 +441,15 @@ def test_the_report_shows_every_figure_at_a_phones_width(page, tmp_path):
     )
     # A plot is 3.8 inches wide at 200 dots an inch, so its 10-point text is over 12 pixels here.
     assert page.locator("img").first.evaluate("(image) => image.naturalWidth") == 760
+
+
+def test_an_embedding_models_page_gives_a_command_that_works_in_place_of_the_chat(page, tmp_path):
+    require("curl")
+    with Worker(save_embedder(tmp_path), {"AUTH_TOKEN": "key"}) as worker:
+        page.goto(worker.url)
+        expect(page.get_by_role("heading", name="An embedding model")).to_be_visible()
+        expect(page.get_by_label("Message")).to_be_hidden()
+        expect(page.get_by_text("KV cache")).to_be_hidden()
+        command = f"AUTH_TOKEN=key; {page.locator('#example').inner_text()} --noproxy 127.0.0.1"
+        reply = json.loads(subprocess.check_output(["sh", "-c", command]))
+    assert len(reply["data"][0]["embedding"]) == 64

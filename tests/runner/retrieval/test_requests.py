@@ -32,6 +32,10 @@ def steps(embedder, monkeypatch):
     wait_until(lambda: not runtime_of(embedder).engine.active_requests, "nothing is held")
 
 
+def lengths_in_engine(llm):
+    return [len(request.spec.prompt) for request in list(runtime_of(llm).engine._requests.active.values())]
+
+
 def submit(llm, texts):
     return llm.submit_pooling(llm.prepare_embed(texts))
 
@@ -53,21 +57,23 @@ def test_a_step_is_sorted_into_batches_with_little_padding():
 
 
 @pytest.mark.parametrize("length", [1, 90])
-def test_a_small_request_waits_only_a_few_steps_behind_a_large_one(embedder, steps, length):
+def test_a_small_request_waits_only_a_few_steps_behind_large_ones(embedder, steps, length):
     seen, turns = steps
-    engine = runtime_of(embedder).engine
-    large = submit(embedder, MANY)
-    wait_until(lambda: engine.active_requests > 80, "the large one has filled its share")
+    large = [submit(embedder, MANY) for _ in range(8)]
     small = submit(embedder, "a" * length)
-    wait_until(
-        lambda: any(len(it.spec.prompt) == length + 2 for it in list(engine._requests.active.values())), ""
-    )
-    turns.release(6)
-    small.result(timeout=60)
-    assert not large.done()
-    turns.release(10_000)
-    assert_allclose(large.result().values[[0, 2047]], embedder.embed([MANY[0], MANY[2047]]), atol=1e-5)
+    wait_until(lambda: length + 2 in lengths_in_engine(embedder), "the small one has arrived")
+    # The large ones need over 500 steps. Their first shares fill 9, and the oldest text has every other step.
+    turns.release(20)
+    try:
+        small.result(timeout=60)
+    finally:
+        cancelled = [future.cancel() for future in large]
+    assert all(cancelled)
     assert max(map(sum, seen)) <= embedder.info.max_num_batched_tokens
+
+
+def test_a_large_request_keeps_its_order(embedder):
+    assert_allclose(embedder.embed(MANY[::-1])[[0, 2047]], embedder.embed([MANY[2047], MANY[0]]), atol=1e-5)
 
 
 def test_a_cancelled_request_takes_no_more_steps(embedder, steps):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from dev.card import Card
@@ -22,6 +22,7 @@ from tests.retrieval import (
     save_reranker,
     save_yes_no_reranker,
     write_json,
+    write_modules,
 )
 
 SMALL_STEPS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -196,3 +197,22 @@ def test_an_encoder_can_lie_on_two_cards(tmp_path, cards):
     with LLMPipeline(tmp_path, pipeline_parallel_size=2) as llm:
         assert list(llm.info.device_map) == ["cuda:0", "cuda:1"]
         assert_embeds(llm, expected)
+
+
+def test_an_adapter_is_applied_and_may_pool_in_its_own_way(bert, tmp_path):
+    merged = save_embedder(tmp_path / "merged")
+    name, generator = "encoder.layer.0.attention.self.value", torch.Generator().manual_seed(0)
+    down, up = (torch.randn(shape, generator=generator) / 4 for shape in ((2, 64), (64, 2)))
+    weights = load_file(merged / "model.safetensors")
+    save_file(
+        weights | {f"{name}.weight": weights[f"{name}.weight"] + up @ down}, merged / "model.safetensors"
+    )
+
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": str(bert)}
+    write_json(tmp_path / "adapter_config.json", settings)
+    update = {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+    save_file(update, tmp_path / "adapter_model.safetensors")
+    write_modules(tmp_path, "Pooling", "Normalize")
+    write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    with LLMPipeline(tmp_path) as llm:
+        assert_embeds(llm, own_embeddings(merged, TEXTS, lambda states: states[0]))
