@@ -107,6 +107,7 @@ class LimitSettings(BaseSettings):
     max_tools: PositiveInt = _setting(256, "Tools in a request.")
     max_images: PositiveInt = _setting(_LIBRARY.max_images, "Images in a request; older ones become notes.")
     max_image_pixels: PositiveInt = _setting(_LIBRARY.max_image_pixels, "Pixels in an image.")
+    max_image_seconds: types.Positive = _setting(_LIBRARY.max_image_seconds, "Processor time to decode one.")
     max_stop_strings: PositiveInt = _setting(64, "Stop strings in a request.")
     max_stop_length: PositiveInt = _setting(1024, "Characters in a stop string.")
     max_listed_tokens: PositiveInt = _setting(4096, "Entries in logit_bias or stop_token_ids.")

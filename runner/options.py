@@ -25,6 +25,7 @@ _POSITIVE = (
     "max_grammar_seconds",
     "max_images",
     "max_image_pixels",
+    "max_image_seconds",
 )
 
 
@@ -63,6 +64,7 @@ class LoadOptions:
     max_grammar_seconds: float = 5.0
     max_images: int = 128  # in a request
     max_image_pixels: int = 2**26  # a little over 64 megapixels
+    max_image_seconds: float = 10.0  # of processor time, to decode one
 
     hf_overrides: Mapping[str, Any] | None = None  # changes to config.json, such as its `rope_scaling`
 

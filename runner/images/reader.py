@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from runner.images.decoder import Decoder
 from runner.images.errors import ImageError
-from runner.images.pixels import check_size, decode, upright_rgb
-from runner.images.sources import base64_of, source_of
+from runner.images.pixels import check_size, upright_rgb
+from runner.images.sources import Base64, source_of
 from runner.options import LoadOptions
 
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ class ImageReader:
         self.max_images = options.max_images
         self._max_pixels = options.max_image_pixels
         self._threads = ThreadPoolExecutor(threads, "images")
+        self._idle_decoders = [Decoder(self._max_pixels, options.max_image_seconds) for _ in range(threads)]
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[bytes, Size | str] = OrderedDict()  # by digest: a size, or a fault
         self._unused: dict[bytes, Image.Image] = {}  # decoded for the check, and kept for the first `apply`
@@ -53,18 +55,18 @@ class ImageReader:
     def read(self, part: Mapping[str, Any]) -> InputImage:
         """The image in a content part. Blocks, and raises `ImageError`."""
         source = source_of(part)
-        if isinstance(source, str):
-            return self._read_data_url(source)
+        if isinstance(source, Base64):
+            return self._read_file(source)
         return self._threads.submit(self._read_pillow_image, source).result()
 
-    def _read_data_url(self, url: str) -> InputImage:
-        digest = hashlib.sha256(base64_of(url)).digest()
+    def _read_file(self, file: Base64) -> InputImage:
+        digest = file.digest()
         verdict = self._recall(digest)
         if verdict is None:
-            verdict = self._threads.submit(self._check, url, digest).result()
+            verdict = self._threads.submit(self._check, file, digest).result()
         if isinstance(verdict, str):
             raise ImageError(verdict)
-        return InputImage(digest, verdict, lambda: self._pixels(url, digest), self._threads)
+        return InputImage(digest, verdict, lambda: self._pixels(file, digest), self._threads)
 
     def _read_pillow_image(self, given: Image.Image) -> InputImage:
         check_size(given, self._max_pixels)
@@ -82,13 +84,13 @@ class ImageReader:
                 self._verdicts.move_to_end(digest)
             return self._verdicts.get(digest)
 
-    def _check(self, url: str, digest: bytes) -> Size | str:
+    def _check(self, file: Base64, digest: bytes) -> Size | str:
         """Only decoding a file to its end shows that it is whole."""
         verdict = self._recall(digest)  # Another request may have brought it while this one waited.
         if verdict is not None:
             return verdict
         try:
-            pixels = decode(base64_of(url), self._max_pixels)
+            pixels = self._decode(file)
         except ImageError as error:
             verdict = str(error)
         else:
@@ -108,9 +110,14 @@ class ImageReader:
                 held -= oldest.width * oldest.height
             self._unused[digest] = pixels
 
-    def _pixels(self, url: str, digest: bytes) -> Image.Image:
+    def _pixels(self, file: Base64, digest: bytes) -> Image.Image:
         with self._lock:
             pixels = self._unused.pop(digest, None)
-        if pixels is None:
-            pixels = decode(base64_of(url), self._max_pixels)
-        return pixels
+        return self._decode(file) if pixels is None else pixels
+
+    def _decode(self, file: Base64) -> Image.Image:
+        decoder = self._idle_decoders.pop()  # There is one for each thread.
+        try:
+            return decoder.decode(file)
+        finally:
+            self._idle_decoders.append(decoder)

@@ -1,17 +1,20 @@
 import base64
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 
 import numpy as np
+import psutil
 import pytest
 from PIL import ExifTags, Image
 
 from runner import LoadOptions
-from runner.images import reader as reader_module
+from runner.images.decoder import Decoder
 from runner.images.errors import ImageError
 from runner.images.reader import ImageReader
+from tests.e2e.worker import wait_until
 from tests.images import BLUE, GREEN, RED, WHITE, data_url, flag, image_part, saved
 
 FLAG = [RED, GREEN, BLUE, WHITE]
@@ -101,7 +104,13 @@ def test_an_ordinary_picture_looks_as_it_does_in_a_viewer(reader, name):
     ids=range(5),
 )
 def test_data_urls_are_taken_as_clients_write_them(reader, url):
-    for part in (image_part(url), {"type": "input_image", "image_url": url}, {"type": "image", "url": url}):
+    parts = [
+        image_part(url),
+        {"type": "input_image", "image_url": url},
+        {"type": "image", "url": url},
+        {"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}},
+    ]
+    for part in parts:
         assert reader.read(part).apply(Image.Image.tobytes) == NOISE.tobytes()
 
 
@@ -149,8 +158,8 @@ def test_the_callers_image_is_neither_changed_nor_followed(reader):
 
 def test_a_file_is_decoded_once_for_its_first_use_and_not_for_later_turns(monkeypatch):
     decoded = []
-    decode = reader_module.decode
-    monkeypatch.setattr(reader_module, "decode", lambda *given: decoded.append(1) or decode(*given))
+    decode = Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *given: decoded.append(1) or decode(*given))
     reader = ImageReader(LoadOptions())
     assert_shows(reader.read(image_part(PNG)), FLAG)
     again = reader.read(image_part(PNG))
@@ -173,3 +182,34 @@ def test_a_crowd_has_only_one_image_in_use_at_a_time(reader):
 
     with ThreadPoolExecutor(16) as crowd:
         assert list(crowd.map(request, range(2, 34))) == list(range(2, 34))
+
+
+def test_a_large_picture_arrives_whole():
+    large = NOISE.resize((1500, 1499), Image.Resampling.NEAREST)
+    image = ImageReader(LoadOptions()).read(image_part(saved(large, compress_level=0)))
+    assert image.apply(Image.Image.tobytes) == large.tobytes()
+
+
+def test_a_small_file_that_would_take_minutes_is_stopped_and_the_next_is_read():
+    file = saved(Image.new("L", (2000, 2000)), "JPEG", progressive=True)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    reader = ImageReader(LoadOptions(max_image_seconds=0.5))
+    with pytest.raises(ImageError, match="MAX_IMAGE_SECONDS"):
+        reader.read(image_part(file[:-2] + last_scan * 50_000 + file[-2:]))
+    assert_shows(reader.read(image_part(PNG)), FLAG)
+
+
+def test_the_decoder_is_replaced_if_it_is_killed_and_ends_with_its_reader():
+    def decoders():
+        return [child for child in psutil.Process().children() if child not in others]
+
+    others = psutil.Process().children()
+    reader = ImageReader(LoadOptions())
+    reader.read(image_part(NOISE))
+    (first,) = decoders()
+    first.kill()
+    first.wait()
+    assert_shows(reader.read(image_part(PNG)), FLAG)
+    assert len(decoders()) == 1
+    del reader
+    wait_until(lambda: gc.collect() >= 0 and not decoders(), "the decoder has ended")
