@@ -85,7 +85,7 @@ class LLMPipeline:
     ) -> Request:
         """The slow half of `stream`: template, tokens and grammar. Keep it off an event loop.
 
-        Setting `cancelled` ends a grammar's compile with `GenerationError`.
+        Setting `cancelled` ends a grammar's compile, or the reading of images, with `GenerationError`.
         """
         return self._lease.runtime.preparer.prepare(
             prompt,
@@ -158,12 +158,14 @@ class LLMPipeline:
         """A new, empty slot: it remembers a stream's sequence, so that it can be saved."""
         return Slot(self._lease)
 
-    def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
-        """The token ids that the model would be given for `prompt`."""
+    def tokenize(
+        self, prompt: Prompt, *, add_special_tokens: bool = True, cancelled: threading.Event | None = None
+    ) -> list[int]:
+        """The token ids that the model would be given for `prompt`. `cancelled` is as for `prepare`."""
         if prompt == "" and not add_special_tokens:
             return []
         encoder = self._lease.runtime.preparer.encoder
-        return encoder.encode(prompt, add_special_tokens=add_special_tokens).token_ids
+        return encoder.encode(prompt, add_special_tokens=add_special_tokens, cancelled=cancelled).token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of `token_ids`, special tokens included."""

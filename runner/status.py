@@ -31,6 +31,7 @@ class ModelInfo:
     draft_model: str | None = None  # the one in use
     tasks: tuple[Task, ...] = ("generate",)  # A decoder that embeds or reranks may generate too.
     embedding_dimensions: int | None = None
+    vision: bool = False  # whether it takes images
 
 
 @dataclass(frozen=True, kw_only=True)

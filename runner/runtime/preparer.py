@@ -52,7 +52,7 @@ class Preparer:
         cancelled: threading.Event | None = None,
     ) -> Request:
         require_task(self._model.info, "generate")
-        encoded = self.encoder.encode(prompt, params)
+        encoded = self.encoder.encode(prompt, params, cancelled=cancelled)
         recipe = self.recipe(encoded, params, cancelled)
         request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt)
         if not (cache_prompt and self._model.info.paged):

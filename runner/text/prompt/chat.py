@@ -1,5 +1,6 @@
 """Turn a conversation into a prompt's text, with the format and the grammar of its reply."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -83,11 +84,11 @@ class ChatWriter:
             if text in markup and (token in vocabulary.special or text[0] + text[-1] == "<>")
         }
 
-    def write(self, chat: Chat, params: SamplingParams) -> ChatPrompt:
+    def write(self, chat: Chat, params: SamplingParams, cancelled: threading.Event | None) -> ChatPrompt:
         toolbox = Toolbox(chat.tools, chat.tool_choice)
         continues = bool(chat.continue_final_message)
         messages, images = clean_messages(
-            chat.messages, toolbox, self._image_reader, continues_last=continues
+            chat.messages, toolbox, self._image_reader, cancelled, continues_last=continues
         )
         return replace(self._write(chat, params, messages, toolbox), images=tuple(images))
 

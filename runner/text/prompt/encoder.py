@@ -1,6 +1,7 @@
 """Turn any kind of prompt into token ids, and say how its reply is to be read."""
 
 import logging
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -64,13 +65,18 @@ class PromptEncoder:
         self._vocabulary.backend.no_padding()
 
     def encode(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, add_special_tokens: bool = True
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        add_special_tokens: bool = True,
+        cancelled: threading.Event | None = None,
     ) -> EncodedPrompt:
         """`add_special_tokens` applies to raw text; a chat template writes its own."""
         params = params or SamplingParams()
         keep = self._tokens_to_keep(params)
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, params, keep)
+            return self._encode_chat(prompt, params, keep, cancelled)
         if isinstance(prompt, Infill):
             encoded = self._encode_text(self._infills.write(prompt), add_special_tokens, keep)
             return replace(encoded, stop_token_ids=self._infills.stop_token_ids)
@@ -80,7 +86,7 @@ class PromptEncoder:
         if isinstance(items, bytes) or not isinstance(items, Sequence):
             raise InvalidRequestError("prompt must be text, token ids or a list of messages", "prompt")
         if items and isinstance(items[0], Mapping):
-            return self._encode_chat(Chat(items), params, keep)
+            return self._encode_chat(Chat(items), params, keep, cancelled)
         return EncodedPrompt(self._checked(items, "prompt", keep))
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
@@ -94,9 +100,11 @@ class PromptEncoder:
         ids = self._ids(text, add_special_tokens) if text else []
         return EncodedPrompt(self._checked(ids, "prompt", keep))
 
-    def _encode_chat(self, chat: Chat, params: SamplingParams, keep: int | None) -> EncodedPrompt:
+    def _encode_chat(
+        self, chat: Chat, params: SamplingParams, keep: int | None, cancelled: threading.Event | None
+    ) -> EncodedPrompt:
         try:
-            written = self._writer.write(chat, params)
+            written = self._writer.write(chat, params, cancelled)
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply", "messages") from None
         text = self._bounded(written.text, "messages", keep)

@@ -1,8 +1,10 @@
 """Take the images out of a conversation, and mark their places for the chat template."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
+from runner.errors import GenerationError
 from runner.images.errors import ImageError
 from runner.images.reader import ImageReader, InputImage
 from runner.images.sources import IMAGE_TYPES
@@ -22,9 +24,16 @@ class ConversationImages:
     resends its history, and cannot take back a tool's result, so a refusal there would be for good.
     """
 
-    def __init__(self, reader: ImageReader, messages: list[Record], question: int | None) -> None:
+    def __init__(
+        self,
+        reader: ImageReader,
+        messages: list[Record],
+        question: int | None,
+        cancelled: threading.Event | None,
+    ) -> None:
         self.images: list[InputImage] = []
         self._reader = reader
+        self._cancelled = cancelled
         counts = list(map(_count_images, messages))
         in_question = 0 if question is None else counts[question]
         if in_question > reader.max_images:
@@ -39,6 +48,8 @@ class ConversationImages:
         if self._left_to_drop and not is_question:
             self._left_to_drop -= 1
             return _note("is among the oldest of too many")
+        if self._cancelled is not None and self._cancelled.is_set():
+            raise GenerationError("the request was cancelled")
         try:
             self.images.append(self._reader.read(part))
         except ImageError as error:

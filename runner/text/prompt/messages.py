@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,12 @@ _BILLING_HEADER = re.compile(r"\s*x-anthropic-billing-header:.*\n?", re.IGNORECA
 
 
 def clean_messages(
-    given: Any, toolbox: Toolbox, reader: ImageReader | None, *, continues_last: bool
+    given: Any,
+    toolbox: Toolbox,
+    reader: ImageReader | None,
+    cancelled: threading.Event | None,
+    *,
+    continues_last: bool,
 ) -> tuple[list[Record], list[InputImage]]:
     """Every content becomes one string, with a mark for each image, and every call's arguments an object.
 
@@ -40,7 +46,7 @@ def clean_messages(
     for index, message in enumerate(messages):
         message["role"] = _clean_role(message.get("role"), f"messages[{index}].role")
     question = _open_question(messages[:-1] if continues_last else messages)
-    images = None if reader is None else ConversationImages(reader, messages, question)
+    images = None if reader is None else ConversationImages(reader, messages, question, cancelled)
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         content = Content(f"{where}.content", message["role"], index == question, toolbox, images)

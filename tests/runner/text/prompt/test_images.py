@@ -1,6 +1,8 @@
+import threading
+
 import pytest
 
-from runner import InvalidRequestError, LoadOptions
+from runner import GenerationError, InvalidRequestError, LoadOptions
 from runner.images.reader import ImageReader
 from runner.text.prompt.encoder import PromptEncoder
 from tests.families import FAMILIES, real, tokenizer_for
@@ -38,8 +40,8 @@ def encoding(family):
     tokenizer = tokenizer_for(family)
     encoder = PromptEncoder(tokenizer, vocab_size=len(tokenizer), max_model_len=20_000, images=READER)
 
-    def encode(messages):
-        prompt = encoder.encode(messages)
+    def encode(messages, **options):
+        prompt = encoder.encode(messages, **options)
         encode.token_ids = prompt.token_ids
         return tokenizer.decode(prompt.token_ids), [image.size[0] for image in prompt.images]
 
@@ -102,6 +104,13 @@ def test_the_question_keeps_all_its_images_or_is_refused(encode):
     assert encode([*earlier, say("user", *map(picture, range(1, 5)))])[1] == [1, 2, 3, 4]
     with pytest.raises(InvalidRequestError, match=r"5 images, over MAX_IMAGES \(4\)"):
         encode([say("user", *[BROKEN] * 5)])
+
+
+def test_no_image_is_read_for_a_request_that_was_cancelled(encode):
+    cancelled = threading.Event()
+    cancelled.set()
+    with pytest.raises(GenerationError, match="cancelled"):
+        encode([say("user", picture(2))], cancelled=cancelled)
 
 
 def test_a_template_without_a_place_for_images_reads_only_text():
