@@ -98,6 +98,12 @@ def history(name, turn):
     ]
 
 
+def with_image(name, turn, size):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + name * size}}
+    first, *rest = history(name, turn)
+    return {"messages": [SYSTEM, said("user", [image, *in_parts(first)["content"]]), *rest]}
+
+
 SYSTEM = said("system", "Shared. " * 5000)
 CALL = [{"type": "function_call", "name": "f"}, {"type": "function_call_output", "output": "1"}]
 CONVERSATIONS = {
@@ -114,6 +120,8 @@ CONVERSATIONS = {
         },
     ),
     "a long end": lambda name, turn: ("/llm", {"messages": history(name, turn), "tools": "x" * 2**20}),
+    "a screenshot": lambda name, turn: ("/llm", with_image(name, turn, 10**5)),
+    "a photograph larger than its buffer": lambda name, turn: ("/llm", with_image(name, turn, 5 * 10**6)),
     "items": lambda name, turn: ("/v1/responses", {"input": [SYSTEM, *map(in_parts, history(name, turn))]}),
     "a string, then calls": lambda name, turn: (
         "/v1/responses",
