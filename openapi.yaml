@@ -1798,6 +1798,10 @@ components:
           type: array
           title: Tasks
           description: Of generate, embed and rerank; its main one comes first.
+        vision:
+          type: boolean
+          title: Vision
+          description: Whether it takes images.
         embedding_dimensions:
           anyOf:
           - type: integer
@@ -1837,6 +1841,7 @@ components:
       type: object
       required:
       - tasks
+      - vision
       - embedding_dimensions
       - dtype
       - quantization
@@ -1965,12 +1970,21 @@ components:
           - type: 'null'
           title: Tasks
           description: Of generate, embed and rerank. Null likewise.
+        input_modalities:
+          anyOf:
+          - items:
+              type: string
+            type: array
+          - type: 'null'
+          title: Input Modalities
+          description: text, and image if it sees. Null likewise.
       type: object
       required:
       - id
       - created
       - max_model_len
       - tasks
+      - input_modalities
       title: ModelCard
     ModelList:
       properties:
@@ -2700,7 +2714,7 @@ components:
       required:
       - role
       title: Message
-      description: A turn in OpenAI's shape. `content` is text or a list of text parts.
+      description: A turn in OpenAI's shape. `content` is text or a list of `text` and `image_url` parts.
     NamedSchema:
       properties:
         schema:
@@ -4405,7 +4419,7 @@ components:
         type:
           type: string
           title: Type
-          description: text, thinking, tool_use, tool_result, document or search_result.
+          description: text, image, thinking, tool_use, tool_result, document or search_result.
         text:
           type: string
           title: Text

@@ -100,11 +100,13 @@ class ServerSettings(BaseSettings):
 class LimitSettings(BaseSettings):
     """Limits"""
 
-    max_body_bytes: types.Size = _setting("4MiB", "A request's body.")
+    max_body_bytes: types.Size = _setting("4MiB", "A request's body, apart from its images.")
     max_json_depth: int = Field(64, ge=8, le=190, description="Nesting of a JSON body.")
     max_json_values: PositiveInt = _setting(131_072, "Values in a JSON body.")
     max_messages: PositiveInt = _setting(2048, "Messages in a conversation.")
     max_tools: PositiveInt = _setting(256, "Tools in a request.")
+    max_image_bytes: types.Size = _setting("64MiB", "A body's images, as base64, on top of MAX_BODY_BYTES.")
+    max_held_image_bytes: types.Size = _setting("512MiB", "The same, over all requests in progress.")
     max_images: PositiveInt = _setting(_LIBRARY.max_images, "Images in a request; older ones become notes.")
     max_image_pixels: PositiveInt = _setting(_LIBRARY.max_image_pixels, "Pixels in an image.")
     max_image_seconds: types.Positive = _setting(_LIBRARY.max_image_seconds, "Processor time to decode one.")

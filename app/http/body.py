@@ -18,6 +18,8 @@ from starlette.types import Receive
 
 from app.charsets import decode_text
 from app.http.errors import HUNG_UP, ApiError
+from app.http.image_budget import ImageBudget
+from app.http.inline_images import parse_with_images
 from app.http.json_text import parse_json
 from app.http.record import RequestRecord
 from app.settings import Settings
@@ -38,25 +40,36 @@ _FORM_START = re.compile(rb"(\xef\xbb\xbf)?[\s&]*+[\w.%+-]++=")
 _CHARSETS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "iso8859-1", "cp1252", "ascii")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Body:
-    data: bytes
+    data: bytes | bytearray
     content_type: str
     settings: Settings
     receive: Receive
     record: RequestRecord
+    limit_name: str = "max_body_bytes"  # the setting that limits its text
+    may_hold_images: bool = False  # which come on top of that
+    _text_bytes: int = 0  # parsed so far
+    _values: int = 0
 
     @property
     def is_form(self) -> bool:
         if self._media_type == URL_ENCODED:  # `curl -d` labels JSON so too
-            return _FORM_START.match(self.data) is not None
+            return _FORM_START.match(self.data, 0, self._text_limit) is not None
         return self._media_type == MULTIPART
 
     async def as_json(self, model: type[Model], *, token_ids: bool = False) -> Model:
         """With `token_ids`, the body may hold long lists of numbers."""
 
+        def parse_text(data: bytes | bytearray) -> Any:
+            return parse_json(
+                self._text(self._measured(data)), "the body", self.settings, token_ids=token_ids
+            )
+
         def decode() -> Any:
-            return parse_json(self._text(self.data), "the body", self.settings, token_ids=token_ids)
+            if self.may_hold_images:
+                return parse_with_images(self.data, parse_text, self._text_limit)
+            return parse_text(self.data)
 
         return await self._parse(model, decode)
 
@@ -68,8 +81,8 @@ class Body:
             fields = decode()
             if not isinstance(fields, dict):
                 raise ApiError(400, "the body must be a JSON object")
-            values = sum(map(self.data.count, b",[{"))
-            self.record.parsed_bytes = len(self.data) + _BYTES_A_VALUE * values
+            size = len(self.data) - self.record.image_bytes
+            self.record.parsed_bytes = size + _BYTES_A_VALUE * self._values
             try:
                 return model.model_validate(fields, context=self.settings)
             except ValidationError as error:
@@ -81,7 +94,7 @@ class Body:
 
     async def _on_parser_thread(self, parse: Callable[[], Model]) -> Model:
         parsing = _PARSER_THREAD.submit(parse)
-        rest = _PARSER_THREAD.submit(time.sleep, len(self.data) * _REST_SECONDS_A_BYTE)
+        rest = _PARSER_THREAD.submit(lambda: time.sleep(self._text_bytes * _REST_SECONDS_A_BYTE))
         parsed = asyncio.wrap_future(parsing)
         left = asyncio.create_task(hang_up(self.receive))
         try:
@@ -92,6 +105,19 @@ class Body:
             rest.cancel()
             raise ApiError(HUNG_UP, "the client hung up")
         return await parsed
+
+    def _measured(self, text: bytes | bytearray) -> bytes:
+        """Hold the body's text to its limit, and note what parsing it costs."""
+        self._text_bytes += len(text)
+        if len(text) > self._text_limit:
+            raise _too_large(self.settings, self.limit_name, "the body, apart from its images,")
+        self._values = sum(map(text.count, b",[{"))
+        return bytes(text)
+
+    @property
+    def _text_limit(self) -> int:
+        limit: int = getattr(self.settings, self.limit_name)
+        return limit
 
     @property
     def _media_type(self) -> str:
@@ -114,20 +140,14 @@ class Body:
             raise ApiError(400, f"the charset {label!r:.40} is not supported; send UTF-8") from None
 
     def _form_fields(self) -> dict[str, str]:
+        data = self._measured(self.data)
         try:
-            pairs = self._multipart() if self._media_type == MULTIPART else self._url_encoded()
+            pairs = self._multipart(data) if self._media_type == MULTIPART else _url_encoded(data)
         except ValueError as error:
             raise ApiError(400, f"the form cannot be read: {error!s:.200}") from None
         return {name: self._text(value) for name, value in pairs if value}
 
-    def _url_encoded(self) -> list[tuple[str, bytes]]:
-        data = self.data.removeprefix(codecs.BOM_UTF8).strip()
-        if data.count(b"&") >= _MAX_FORM_FIELDS:
-            raise ValueError(f"it has over {_MAX_FORM_FIELDS} fields")
-        pairs = (field.partition(b"=") for field in data.split(b"&"))
-        return [(_unquote(name).decode("latin-1"), _unquote(value)) for name, _, value in pairs]
-
-    def _multipart(self) -> list[tuple[str, bytes]]:
+    def _multipart(self, data: bytes) -> list[tuple[str, bytes]]:
         pairs: list[tuple[str, bytes]] = []
 
         def add(name: bytes | None, value: bytes | None) -> None:
@@ -142,19 +162,35 @@ class Body:
             file.file_object.seek(0)
             add(file.field_name, file.file_object.read())
 
-        in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(self.data)}
+        in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(data)}
         boundary = self._options.get(b"boundary") or None
         parser = FormParser(MULTIPART, on_field, on_file, boundary=boundary, config=in_memory)
-        for start in range(0, len(self.data), _PARSED_INLINE):  # a search for the boundary holds the GIL
-            parser.write(self.data[start : start + _PARSED_INLINE])
+        for start in range(0, len(data), _PARSED_INLINE):  # a search for the boundary holds the GIL
+            parser.write(data[start : start + _PARSED_INLINE])
         parser.finalize()
         return pairs
 
 
-async def read_body(request: Request, settings: Settings, limit_name: str = "max_body_bytes") -> Body:
-    """Receive the whole body. This comes before the gate, so a slow upload holds no place."""
-    limit: int = getattr(settings, limit_name)
-    too_large = ApiError(413, f"the body exceeds {limit_name.upper()} ({limit:,} bytes); send less")
+async def read_body(
+    request: Request,
+    settings: Settings,
+    limit_name: str = "max_body_bytes",
+    *,
+    images: ImageBudget | None = None,
+) -> Body:
+    """Receive the whole body. This comes before the gate, so a slow upload holds no place.
+
+    With `images`, it may hold MAX_IMAGE_BYTES of those besides.
+    """
+    record = request.state.record
+    text_limit: int = getattr(settings, limit_name)
+    limit = text_limit
+    too_large = _too_large(settings, limit_name, "the body")
+    if images is not None:
+        limit += settings.max_image_bytes
+        too_large = _too_large(
+            settings, "max_image_bytes", f"what the body holds beyond {limit_name.upper()}"
+        )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
@@ -164,6 +200,8 @@ async def read_body(request: Request, settings: Settings, limit_name: str = "max
                 data += piece
                 if len(data) > limit:
                     raise too_large
+                if images is not None and len(data) > text_limit:
+                    images.hold(record, len(data) - text_limit)
     except TimeoutError:
         seconds = settings.receive_timeout_seconds
         message = f"the body took over RECEIVE_TIMEOUT_SECONDS ({seconds:g}) to arrive"
@@ -171,7 +209,7 @@ async def read_body(request: Request, settings: Settings, limit_name: str = "max
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "the client hung up") from None
     content_type = request.headers.get("content-type", "")
-    return Body(bytes(data), content_type, settings, request.receive, request.state.record)
+    return Body(data, content_type, settings, request.receive, record, limit_name, images is not None)
 
 
 async def hang_up(receive: Receive) -> None:
@@ -193,6 +231,19 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
     if working.cancelled():
         raise ApiError(HUNG_UP, "the client hung up")
     return working.result()
+
+
+def _too_large(settings: Settings, limit_name: str, what: str) -> ApiError:
+    limit = f"{limit_name.upper()} ({getattr(settings, limit_name):,} bytes)"
+    return ApiError(413, f"{what} exceeds {limit}; send less")
+
+
+def _url_encoded(data: bytes) -> list[tuple[str, bytes]]:
+    data = data.removeprefix(codecs.BOM_UTF8).strip()
+    if data.count(b"&") >= _MAX_FORM_FIELDS:
+        raise ValueError(f"it has over {_MAX_FORM_FIELDS} fields")
+    pairs = (field.partition(b"=") for field in data.split(b"&"))
+    return [(_unquote(name).decode("latin-1"), _unquote(value)) for name, _, value in pairs]
 
 
 def _unquote(value: bytes) -> bytes:

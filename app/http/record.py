@@ -23,6 +23,7 @@ class RequestRecord:
     ending: str | None = None  # how a reply ended early: "failed", "cancelled" or "stalled"
     usage: Usage | None = None
     parsed_bytes: int = 0  # an estimate of the memory that its parsed body takes
+    image_bytes: int = 0  # its share of MAX_HELD_IMAGE_BYTES, which `parsed_bytes` leaves out
     gate_seconds: float = 0.0  # the wait for admission
     queue_seconds: float | None = None  # then the wait for the engine's first step
     first_token_seconds: float | None = None

@@ -86,7 +86,7 @@ Stops = Annotated[Items[StopString], limited("max_stop_strings"), text_as(str, s
 
 @with_config(ConfigDict(extra="allow"))
 class Message(TypedDict):
-    """A turn in OpenAI's shape. `content` is text or a list of text parts."""
+    """A turn in OpenAI's shape. `content` is text or a list of `text` and `image_url` parts."""
 
     role: str
     content: NotRequired[Any]

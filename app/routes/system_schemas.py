@@ -64,6 +64,7 @@ class LoadedModel(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     tasks: list[str] = Field(description="Of generate, embed and rerank; its main one comes first.")
+    vision: bool = Field(description="Whether it takes images.")
     embedding_dimensions: int | None
     dtype: str
     quantization: str

@@ -33,6 +33,7 @@ class WorkerLoad:
     in_flight: int
     queued: int
     queued_bytes: int
+    held_image_bytes: int = 0
     engine: EngineStats
 
     @property
@@ -71,6 +72,7 @@ class Metrics(Collector):
             ("occupancy", "The share of places taken.", load.in_flight / load.capacity),
             ("queued", "Requests that wait for admission.", load.queued),
             ("queued_bytes", "The memory that their parsed bodies take.", load.queued_bytes),
+            ("held_image_bytes", "What large bodies take of MAX_HELD_IMAGE_BYTES.", load.held_image_bytes),
             ("batch_size", "Sequences in the latest step.", engine.batch_size),
             ("sequences_running", "Sequences that the engine is advancing.", engine.running),
             ("sequences_waiting", "Sequences that wait for the engine.", engine.waiting),

@@ -55,6 +55,7 @@ class RequestMiddleware:
             await response(scope, receive, send_with_id)
         finally:
             self._worker.sessions -= is_session
+            self._worker.image_budget.release(record)
             self._report(scope, record)
 
     def _report(self, scope: Scope, record: RequestRecord) -> None:

@@ -16,6 +16,7 @@ from fastapi import Depends, Request
 
 import runner
 from app.http.errors import ApiError, RefusedError
+from app.http.image_budget import ImageBudget
 from app.http.record import RequestRecord
 from app.serving.gate import Gate, NoRoomError, Permit
 from app.serving.metrics import Metrics, WorkerLoad
@@ -45,6 +46,7 @@ class Worker:
         self._speed_queue = WaitQueue(settings)
         self._queues = (self._place_queue, self._speed_queue)
         self.gate = Gate(settings.capacity, on_release=self._advance_queues)
+        self.image_budget = ImageBudget(settings)
         self.metrics = Metrics(self.load)
         self.llm: runner.LLMPipeline | None = None
         self.slots: list[runner.Slot] = []
@@ -58,6 +60,7 @@ class Worker:
         # Each kind of blocking work has its own threads, so that none can queue ahead of another.
         self.prompt_threads = ThreadPoolExecutor(settings.capacity, "prepare")
         self.tokenize_thread = ThreadPoolExecutor(1, "tokenize")
+        self.image_tokenize_thread = ThreadPoolExecutor(1, "tokenize-images")
         self.disk_thread = ThreadPoolExecutor(1, "slot-files")
         self._loading_over = asyncio.Event()
 
@@ -101,6 +104,11 @@ class Worker:
     def queued(self) -> int:
         return sum(map(len, self._queues))
 
+    @property
+    def room_for_images(self) -> ImageBudget | None:
+        """None for a model that reads only text. One that is still loading may turn out to see."""
+        return self.image_budget if self.llm is None or self.llm.info.vision else None
+
     def load(self) -> WorkerLoad:
         engine = self.llm.stats() if self.llm else runner.EngineStats()
         return WorkerLoad(
@@ -109,6 +117,7 @@ class Worker:
             in_flight=self.gate.in_flight,
             queued=self.queued,
             queued_bytes=sum(queue.held_bytes for queue in self._queues),
+            held_image_bytes=self.image_budget.held_bytes,
             engine=engine,
         )
 
@@ -211,7 +220,12 @@ class Worker:
             pooling.cancel()
 
     def close(self) -> None:
-        for threads in (self.prompt_threads, self.tokenize_thread, self.disk_thread):
+        for threads in (
+            self.prompt_threads,
+            self.tokenize_thread,
+            self.image_tokenize_thread,
+            self.disk_thread,
+        ):
             threads.shutdown(wait=False, cancel_futures=True)
         if self.llm and not self.failure:  # a step that never returns would hold up the exit
             self.llm.close()

@@ -1,7 +1,5 @@
 """The routes that Anthropic's clients call."""
 
-import asyncio
-
 from fastapi import APIRouter, Depends, Request, Response
 
 from app.http.auth import Authenticated, authenticate
@@ -12,6 +10,7 @@ from app.routes.anthropic.conversation import as_chat
 from app.routes.anthropic.formats import MessageFormat
 from app.routes.anthropic.schemas import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
 from app.routes.fields import check_model
+from app.routes.tokens import tokens_of
 from app.serving.responses import GenerationResponse
 from app.serving.worker import CurrentWorker
 
@@ -34,7 +33,7 @@ router = APIRouter(
 )
 async def create_message(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a conversation. If its last message is the assistant's, the reply continues that."""
-    body = await read_body(request, worker.settings)
+    body = await read_body(request, worker.settings, images=worker.room_for_images)
     asked = await body.as_json(MessagesRequest)
     check_model(worker, asked.model)
     budget = asked.thinking.budget_tokens if asked.thinking else None
@@ -54,10 +53,10 @@ async def create_message(request: Request, worker: CurrentWorker, caller: Authen
 )
 async def count_tokens(request: Request, worker: CurrentWorker) -> TokenCount:
     """The length of the prompt that the model would be given."""
-    body = await read_body(request, worker.settings, "max_tokenize_bytes")
+    body = await read_body(request, worker.settings, "max_tokenize_bytes", images=worker.room_for_images)
     asked = await body.as_json(CountTokensRequest)
     check_model(worker, asked.model)
     chat = as_chat(asked, worker.settings)
     llm = await worker.pipeline("generate")
-    tokens = await asyncio.get_running_loop().run_in_executor(worker.tokenize_thread, llm.tokenize, chat)
+    tokens = await tokens_of(chat, llm, worker, request)
     return TokenCount(input_tokens=len(tokens))

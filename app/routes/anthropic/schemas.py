@@ -20,7 +20,7 @@ from app.routes.fields import (
 class ContentBlock(Nested):
     model_config = ConfigDict(extra="allow")
 
-    type: str = Field(description="text, thinking, tool_use, tool_result, document or search_result.")
+    type: str = Field(description="text, image, thinking, tool_use, tool_result, document or search_result.")
     text: str = ""
     thinking: str = ""
     id: str = ""

@@ -30,7 +30,7 @@ router = APIRouter(tags=["Livepeer"])
 )
 async def llm(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """The content type chooses between JSON and the form that was first released."""
-    body = await read_body(request, worker.settings)
+    body = await read_body(request, worker.settings, images=worker.room_for_images)
     wire = FormFormat() if body.is_form else JsonFormat(worker.model_name)
     if worker.settings.serves_gateway:
         stream_errors(request, partial(_mistake_as_stream, body, wire))

@@ -42,7 +42,7 @@ _REPLIES = streamed(
 )
 async def chat_completion(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a conversation, through the model's chat template."""
-    body = await read_body(request, worker.settings)
+    body = await read_body(request, worker.settings, images=worker.room_for_images)
     asked = await body.as_json(ChatRequest)
     check_model(worker, asked.model)
     alternatives = asked.top_logprobs or 0
@@ -97,9 +97,12 @@ async def retrieve_model(model: str, worker: CurrentWorker) -> ModelCard:
 
 
 def _card(worker: Worker, name: str) -> ModelCard:
-    context = worker.llm.info.max_model_len if worker.llm else None
-    tasks = worker.llm.info.tasks if worker.llm else None
-    return ModelCard(id=name, created=worker.started_at, max_model_len=context, tasks=tasks)
+    card = partial(ModelCard, id=name, created=worker.started_at)
+    if worker.llm is None:
+        return card(max_model_len=None, tasks=None, input_modalities=None)
+    info = worker.llm.info
+    modalities = ("text", "image") if info.vision else ("text",)
+    return card(max_model_len=info.max_model_len, tasks=info.tasks, input_modalities=modalities)
 
 
 def _prompt_logprobs(asked: OpenAIFields, worker: Worker) -> int | None:

@@ -245,6 +245,7 @@ class ModelCard(BaseModel):
     owned_by: str = "llm-runner"
     max_model_len: int | None = Field(description="Null while the model loads.")
     tasks: tuple[str, ...] | None = Field(description="Of generate, embed and rerank. Null likewise.")
+    input_modalities: tuple[str, ...] | None = Field(description="text, and image if it sees. Null likewise.")
 
 
 class ModelList(BaseModel):

@@ -29,7 +29,7 @@ router = APIRouter(tags=["OpenAI"])
 )
 async def create_response(request: Request, worker: CurrentWorker, caller: Authenticated) -> Response:
     """Reply to a text, or to a conversation given as items. Nothing is stored."""
-    body = await read_body(request, worker.settings)
+    body = await read_body(request, worker.settings, images=worker.room_for_images)
     asked = await body.as_json(ResponseRequest)
     check_model(worker, asked.model)
     chat, tools = as_chat(asked, worker.settings)

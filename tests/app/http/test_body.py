@@ -144,9 +144,8 @@ def test_an_agents_longest_conversation_is_within_the_limit_on_values():
 @given(st.lists(st.sampled_from(["%", "%41", "%c3%A9", "%5c", "%2B", "+", "\\", "x", "n", "=", "é", "\n"])))
 def test_form_is_decoded_as_the_standard_library_does(pieces):
     form = f"prompt=a{''.join(pieces)}z"
-    body = Body(
-        form.encode(), URL_ENCODED, Settings.model_construct(), asyncio.Event().wait, RequestRecord("id")
-    )
+    limits = Settings.model_construct(max_body_bytes=2**22)
+    body = Body(form.encode(), URL_ENCODED, limits, asyncio.Event().wait, RequestRecord("id"))
     assert asyncio.run(body.as_form(LLMForm)).prompt == parse_qsl(form)[0][1]
 
 
