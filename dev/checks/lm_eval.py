@@ -31,7 +31,8 @@ QUESTIONS = {  # The right answer comes first.
 
 def write_task(folder: Path) -> None:
     rows = [json.dumps({"question": question, "answers": answers}) for question, answers in QUESTIONS.items()]
-    (data := folder / "questions.jsonl").write_text("\n".join(rows))
+    data = folder / "questions.jsonl"
+    data.write_text("\n".join(rows))
     task = {
         "task": "local",
         "dataset_path": "json",
@@ -67,7 +68,8 @@ def main() -> int:
     parser.add_argument("--model", default=REFERENCE_MODEL)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        write_task(folder := Path(name))
+        folder = Path(name)
+        write_task(folder)
         with worker(args.model, DTYPE="float32", SERVED_MODEL_NAME=args.model) as server:
             options = f"model={args.model},base_url={server.url}/v1/completions,tokenizer_backend=huggingface"
             ours = evaluate(args.python, folder, "local-completions", options)

@@ -94,10 +94,10 @@ def check(model: str, stack: ExitStack) -> Iterator[Check]:
 
     run(*there, "ip", "link", "set", "end1", "down")
     start = time.monotonic()
-    while (
-        status := ask(server, "/health")["status"]
-    ) != "ERROR" and time.monotonic() - start < _NOTICE_SECONDS:
+    status = ""
+    while status != "ERROR" and time.monotonic() - start < _NOTICE_SECONDS:
         time.sleep(0.1)
+        status = ask(server, "/health")["status"]
     measured = f"{status} after {time.monotonic() - start:.1f} s"
     yield Check(
         "/health, once the cable is cut", measured, f"ERROR in {_NOTICE_SECONDS} s", status == "ERROR"

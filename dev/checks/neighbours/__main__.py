@@ -97,7 +97,8 @@ def report_waits(server: Server) -> None:
     def encoded(bodies: list[Body]) -> list[bytes]:
         return [json.dumps(body).encode() for body in bodies]
 
-    long, (short,) = encoded([completion(3000, 1) for _ in range(4)]), encoded([completion(2, 1)])
+    long = encoded([completion(3000, 1) for _ in range(4)])
+    (short,) = encoded([completion(2, 1)])
     say(f"A 2-token prompt behind four of 3,000: {wait_behind(server, COMPLETIONS, long, None, short):.3f} s")
     large = encoded([chat(json_schema=large_schema(246_000)) for _ in range(30)])
     (small,) = encoded([chat(1, json_schema=large_schema(200))])

@@ -34,7 +34,8 @@ class Answer:
 
     def count(self, name: str) -> int:
         """A figure from the reply's usage."""
-        return int(found[-1]) if (found := re.findall(rf'"{name}":(\d+)', self.ending)) else 0
+        found = re.findall(rf'"{name}":(\d+)', self.ending)
+        return int(found[-1]) if found else 0
 
 
 @dataclass

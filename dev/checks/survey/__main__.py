@@ -57,7 +57,8 @@ def survey(model_type: str, folder: Path) -> Result:
         expected = _own_scores(folder)
     except Exception as error:
         return Result("skipped", detail=f"{type(error).__name__}: {' '.join(str(error).split())[:120]}")
-    logging.getLogger("runner").handlers = [reasons := _Reasons()]
+    reasons = _Reasons()
+    logging.getLogger("runner").handlers = [reasons]
     try:
         llm = LLMPipeline(folder, dtype="float32", block_size=8, max_num_batched_tokens=40, max_model_len=256)
     except ModelLoadError as error:
@@ -108,9 +109,10 @@ def main() -> int:
     for model_type in types:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                results.append(result := survey(model_type, Path(folder)))
+                result = survey(model_type, Path(folder))
             except Exception as error:
-                results.append(result := Result("crashed", "WRONG", f"{type(error).__name__}: {error}"))
+                result = Result("crashed", "WRONG", f"{type(error).__name__}: {error}")
+        results.append(result)
         say(f"{model_type:26}{result.path:10}{result.matches:7}{result.detail}")
     paths = Counter(result.path for result in results)
     wrong = Counter(result.path for result in results if result.matches == "WRONG")
