@@ -40,3 +40,9 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, output: Tensor
         torch.cat([first, second], -1) * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
     )
     output.copy_(torch.cat([turned, heads[..., cos.shape[-1] :]], dim=-1))
+
+
+@stands_in
+def _softmax(x: Tensor, dim: int, half_to_float: bool, **out: Tensor) -> Tensor:
+    """Only a card's kernel takes float16 and gives float32, as a mixture's router asks it to."""
+    return torch._softmax(x.float() if half_to_float else x, dim, False, **out)

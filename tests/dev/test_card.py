@@ -127,3 +127,7 @@ def test_triton_interprets_a_program_with_no_stand_in_on_the_current_card(machin
     torch.testing.assert_close(fused.rms_norm(x, weight=weight, epsilon=1e-5, offset=1.0), expected)
     monkeypatch.setattr(torch.cuda, "device_of", lambda _: nullcontext())
     assert_fault(machine, "launched on cuda:0", lambda: fused.rms_norm(x, weight=weight, epsilon=0, offset=0))
+
+
+def test_a_softmax_widens_float16_as_a_real_card_does(machine):
+    assert torch.softmax(ones().half(), 0, dtype=torch.float32).tolist() == [0.25] * 4
