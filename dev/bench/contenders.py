@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ class Contender:
                 text, command=_PEERS[text], fields=_TRANSFORMERS_FIELDS if text == "transformers" else {}
             )
         if "{port}" in text:
-            return cls(f"{text[:24]}…", command=text)
+            return cls(textwrap.shorten(text, 60, placeholder="…"), command=text)
         url = commit = ""
         settings, fields = {}, {}
         for word in shlex.split(text):

@@ -24,7 +24,8 @@ class Figures:
         for figure, value in values.items():
             self._rounds[-1][figure, workload, column] = value
         text = "; ".join(f"{figure} {_number(value)}" for figure, value in values.items())
-        say(f"Round {len(self._rounds)}, {self.labels[column]}, {workload}: {text}")
+        if text:
+            say(f"Round {len(self._rounds)}, {self.labels[column]}, {workload}: {text}")
 
     def fail(self, column: int, workload: str, error: Exception) -> None:
         self.failures += 1

@@ -4,6 +4,7 @@
 
 The time that simulating takes is left out, and the card's clock stops for it. What remains of a simulated
 launch, torch's call into Python, counts as a real launch would. Each commit runs on its own dev/card.
+Use a quiet machine: a server that is held up writes fewer tokens at a time, and so spends more on each.
 """
 
 import argparse
