@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,9 +11,10 @@ import typer
 from app.client import terminal
 from app.client.errors import CommandError
 from app.client.events import Event
+from app.client.images import image_part, user_message
 from app.client.records import Body, Outcome, Record
 from app.client.syntax import parse_parameter
-from app.client.target import DEFAULT_TIMEOUT, DEFAULT_URL, Target
+from app.client.target import DEFAULT_TIMEOUT, DEFAULT_URL, Endpoint, Target
 
 
 def chat(
@@ -28,29 +30,38 @@ def chat(
     auth_token: terminal.Token = None,
     timeout: terminal.Timeout = DEFAULT_TIMEOUT,
     request_parameter: terminal.Parameters = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A picture to send with the first message. Repeatable.")
+    ] = None,
 ) -> None:
     """Talk to a running worker. Ctrl-C stops a reply, /reset forgets the conversation, /exit leaves."""
     with terminal.clean_exit():
         target = Target(url, endpoint, model, auth_token, timeout)
         settings: Body = {"max_tokens": max_tokens, "temperature": temperature}
         settings.update(map(parse_parameter, request_parameter or ()))
+        if image and endpoint is Endpoint.COMPLETIONS:
+            raise CommandError("--endpoint completions takes only text; leave it out to send --image")
+        images = [image_part(path) for path in image or ()]
         opening = [{"role": "system", "content": system}] if system else []
         history = opening
         interactive = message is None and sys.stdin.isatty()
         lines = _lines(interactive) if message is None else [message]
         for line in lines:
             if line == "/reset":
-                history = opening
+                history, images = opening, []
                 continue
-            asked = [*history, {"role": "user", "content": line}]
+            asked = [*history, user_message(line, images)]
             try:
                 reply = _ask(target, {"messages": asked, **settings})
             except (CommandError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise
                 _note(f"{str(error) or 'Stopped'}. That message is left out of the conversation.")
+                if images:
+                    _note("The images go with the next one, unless you /reset.")
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
+                images = []
 
 
 def _lines(interactive: bool) -> Iterator[str]:

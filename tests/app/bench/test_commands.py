@@ -169,6 +169,19 @@ def test_chat_sends_the_conversation_so_far_until_reset():
     assert result.stderr.count("[2 tokens, ") == 3
 
 
+def test_chat_sends_images_with_the_first_message_and_keeps_them_in_the_history(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"one")
+    (tmp_path / "b.JPG").write_bytes(b"two")
+    server = Server()
+    run(server, f"chat --image {tmp_path}/a.png --image {tmp_path}/b.JPG", stdin="What?\nAnd?\n")
+    first, _, second = server.bodies[-1]["messages"]
+    urls = [part["image_url"]["url"] for part in first["content"][:2]]
+    assert urls == ["data:image/png;base64,b25l", "data:image/jpeg;base64,dHdv"]
+    assert (first["content"][2], second["content"]) == ({"type": "text", "text": "What?"}, "And?")
+    result = run(Server(), f"chat Hello --image {tmp_path}/absent.png")
+    assert (result.exit_code, "cannot read the image" in result.output) == (1, True)
+
+
 def test_chat_reports_a_reply_that_was_cut_off():
     result = run(Server(lambda _: Reply(responses=2, ending=[])), "chat Hello")
     assert (result.exit_code, result.stdout) == (1, "aa\n")
