@@ -34,12 +34,16 @@ function cutNote(turn, tokens) {
   return "Cut short at this page's limit, before the model had an answer. Try a simpler question.";
 }
 
+function userMessage({ question, images }) {
+  if (!images.length) return { role: "user", content: question };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  if (question) parts.push({ type: "text", text: question });
+  return { role: "user", content: parts };
+}
+
 async function streamReply(turn, view) {
-  const earlier = turns.filter(isAnswered).flatMap(({ question, answer }) => [
-    { role: "user", content: question },
-    { role: "assistant", content: answer },
-  ]);
-  const body = JSON.stringify({ messages: [...earlier, { role: "user", content: turn.question }], ...SETTINGS });
+  const earlier = turns.filter(isAnswered).flatMap((old) => [userMessage(old), { role: "assistant", content: old.answer }]);
+  const body = JSON.stringify({ messages: [...earlier, userMessage(turn)], ...SETTINGS });
   const sent = performance.now();
   let firstOutput, finishReason, pendingFrame;
   let tokens = 0;
@@ -65,15 +69,17 @@ async function streamReply(turn, view) {
 function finish(turn, note, failed = false) {
   if (turn.note) return; // a reload has ended it already
   Object.assign(turn, { note, failed });
-  if (!isAnswered(turn)) byId("prompt").value = [turn.question, byId("prompt").value].filter(Boolean).join("\n");
+  if (isAnswered(turn)) return;
+  byId("prompt").value = [turn.question, byId("prompt").value].filter(Boolean).join("\n");
+  setAttached([...turn.images, ...attached]);
 }
 
-async function send(question) {
+async function send(question, images) {
   if (turns.length && !isAnswered(turns.at(-1))) {
     turns.pop();
     log.lastElementChild.remove();
   }
-  const turn = { question, reasoning: "", answer: "", note: "", failed: false };
+  const turn = { question, images, reasoning: "", answer: "", note: "", failed: false };
   turns.push(turn);
   const view = log.appendChild(turnView(turn));
   view.scrollIntoView({ block: "nearest" });
@@ -91,18 +97,32 @@ async function send(question) {
   save();
 }
 
-// A browser may refuse storage. The chat then lasts until the next reload.
-function save() {
+function isStored(state) {
   try {
-    sessionStorage.setItem(root, JSON.stringify({ turns, draft: byId("prompt").value }));
-  } catch {}
+    sessionStorage.setItem(root, JSON.stringify(state));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function withoutImages(turn) {
+  if (!turn.images.length) return turn;
+  return { ...turn, images: [], note: `${turn.note} · its images were too large to keep through a reload` };
+}
+
+// Storage holds a few megabytes, and a browser may refuse it. The chat then lasts until the next reload.
+function save() {
+  const draft = byId("prompt").value;
+  if (!isStored({ turns, draft, attached })) isStored({ turns: turns.map(withoutImages), draft });
 }
 
 function restore() {
   try {
     const saved = JSON.parse(sessionStorage.getItem(root));
-    turns = saved.turns;
+    turns = saved.turns.map((turn) => ({ images: [], ...turn })); // An earlier release saved none.
     byId("prompt").value = saved.draft;
+    setAttached(saved.attached ?? []);
   } catch {}
   showAll();
 }
@@ -110,12 +130,16 @@ function restore() {
 // Send and Stop take turns in one place, so the second click of a double click must not count.
 const isRepeat = (click) => click.detail > 1;
 
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
+  await attaching;
   const question = byId("prompt").value.replace(/^\s*\n/, "").trimEnd(); // the first line keeps its indent
-  if (!question || running) return;
+  const images = attached;
+  if (!(question || images.length) || running) return;
   byId("prompt").value = "";
-  send(question);
+  setAttached([]);
+  showText("attach-note", "");
+  send(question, images);
 };
 byId("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

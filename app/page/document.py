@@ -15,7 +15,7 @@ def _allow(source: str) -> str:
 
 
 _STYLE = _read("page.css")
-_SCRIPT = _read("worker.js", "status.js", "token.js", "markdown.js", "turns.js", "chat.js")
+_SCRIPT = _read("worker.js", "status.js", "token.js", "markdown.js", "images.js", "turns.js", "chat.js")
 _LIBRARY = _read("vendor/markdown-it.umd.min.js").partition("//# sourceMappingURL")[0]
 
 HTML = Template(_read("index.html")).substitute(style=_STYLE, library=_LIBRARY, script=_SCRIPT)

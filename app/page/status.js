@@ -78,12 +78,14 @@ function showStatus(status) {
   byId("cache-bar").value = status.cache_usage;
   byId("batch").textContent = status.batch_size;
   byId("cache-use").hidden = !model.cache_tokens;
+  byId("attach").hidden = !model.vision;
   const retrieval = RETRIEVAL[model.tasks[0]];
   showRetrieval(retrieval, status.auth_required);
   showSpeed(retrieval ? status.prompt_tokens : status.completion_tokens);
   showList("devices", model.device_map);
   showList("details", {
     Precision: model.dtype + (model.quantization === "none" ? "" : `, ${model.quantization} weights`),
+    ...(model.vision && { Reads: "text and images" }),
     Context: `${count(model.max_model_len)} tokens`,
     ...(model.cache_tokens && { "KV cache": `${count(model.cache_tokens)} tokens` }),
     ...(model.embedding_dimensions && { Dimensions: count(model.embedding_dimensions) }),

@@ -1,4 +1,4 @@
-// Draws the turns, each {question, reasoning, answer, note, failed}, and keeps the latest in view.
+// Draws the turns, each {question, images, reasoning, answer, note, failed}, and keeps the latest in view.
 
 const log = byId("messages");
 let isFollowing = true; // until the reader scrolls up, and again once they are back at the end
@@ -40,6 +40,7 @@ async function copyText(text) {
 function turnView(turn) {
   const view = byId("turn").content.firstElementChild.cloneNode(true);
   view.querySelector(".user").textContent = turn.question;
+  view.querySelector(".images").append(...turn.images.map(imageView));
   const copy = view.querySelector(".copy");
   copy.onclick = async () => {
     copy.textContent = await copyText(turn.answer).then(() => "Copied", () => "Not copied");
@@ -54,7 +55,9 @@ function drawTurn(view, turn) {
   const hasEnded = Boolean(turn.note);
   const hasAnswer = Boolean(turn.answer.trim());
   const hasReasoning = Boolean(turn.reasoning.trim());
-  part(".user").hidden = hasEnded && !hasAnswer && !hasReasoning; // it is back in the box
+  const isBackInBox = hasEnded && !hasAnswer && !hasReasoning;
+  part(".images").hidden = isBackInBox;
+  part(".user").hidden = isBackInBox || !turn.question;
   part(".thinking").hidden = !hasReasoning;
   showMarkdown(part(".thinking .markdown"), turn.reasoning);
   part(".assistant").hidden = hasEnded && !hasAnswer;

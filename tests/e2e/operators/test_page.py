@@ -1,12 +1,16 @@
 """The page at `GET /`, the profiler's report and other sites' pages, in headless Chromium."""
 
+import base64
 import json
 import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
 
+import numpy as np
 import pytest
+from PIL import ExifTags, Image
 from playwright.sync_api import Error, expect, sync_playwright
 
 from app.bench.export import read_export
@@ -15,6 +19,7 @@ from dev.ports import free_port
 from tests.app.bench.test_export import VERSION_1
 from tests.e2e.operators.streams import LONG_CONTEXT, OpenStream
 from tests.e2e.worker import Worker
+from tests.images import data_url, flag, saved
 from tests.programs import require
 from tests.retrieval import save_embedder
 
@@ -389,6 +394,95 @@ def test_a_double_click_scrolling_up_and_a_reload_lose_nothing(page, worker):
     page.get_by_role("button", name="New chat").click()
     page.reload()
     expect(page.locator(".turn")).to_have_count(0)
+
+
+PASTE = """async (box, [url, extras]) => {
+  const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt(0));
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([bytes], "image.png", { type: "image/png" }));
+  for (const type of extras) clipboardData.setData(type, "A cell");
+  return box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+}"""
+
+
+def sign_in_to_see(page, worker):
+    status = worker.http.get("/status").json()
+    status["engine"]["vision"] = True
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    sign_in(page, worker.url)
+
+
+def choose(page, name, media_type, file):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image", exact=True).click()
+    chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": file})
+
+
+def sent_content(page, text):
+    with page.expect_request(CHAT) as request:
+        send(page, text)
+    return [message["content"] for message in request.value.post_data_json["messages"]]
+
+
+def test_images_are_pasted_or_chosen_and_stay_in_the_conversation(page, worker):
+    first, second = saved(flag()), saved(flag((90, 30)), "WEBP")
+    sign_in_to_see(page, worker)
+    box, waiting, shown = (
+        page.get_by_label("Message"),
+        page.locator("#attached img"),
+        page.locator(".turn img"),
+    )
+    assert box.evaluate(PASTE, [data_url(first), ["text/plain", "text/html"]])  # It is pasted as text.
+    box.evaluate(PASTE, [data_url(second), []])
+    box.evaluate(PASTE, [data_url(first), ["text/html"]])
+    choose(page, "notes.png", "image/png", b"not an image")
+    expect(page.get_by_text("notes.png is not an image")).to_be_visible()
+    page.get_by_label("Remove image 1").click()
+    choose(page, "flag.webp", "image/webp", second)
+
+    page.route(CHAT, lambda route: route.abort())
+    send(page, "Hello")
+    expect_failure(page, "cannot be reached")
+    expect(waiting).to_have_count(2)
+
+    answer_with(page, says("Flags"))
+    urls = [data_url(first), data_url(second, "image/webp")]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    assert sent_content(page, "") == [parts]
+    expect(page.locator(".note")).to_contain_text("tokens")
+    expect(waiting).to_have_count(0)
+    page.set_viewport_size(PHONE)
+    page.reload()
+    expect(shown).to_have_count(2)
+    assert fits(page)
+    assert sent_content(page, "And?") == [parts, "Flags", "And?"]
+
+
+def test_a_large_photograph_is_sent_smaller_and_upright_and_a_reload_keeps_the_text(page, worker):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3000, 3100), dtype=np.uint8))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    sign_in_to_see(page, worker)
+    answer_with(page, says("Snow"))
+    for _ in range(2):
+        choose(page, "photo.jpg", "image/jpeg", saved(noise, "JPEG", exif=exif))
+    ((image, _, text),) = sent_content(page, "What is it?")
+    assert Image.open(BytesIO(base64.b64decode(image["image_url"]["url"].partition(",")[2]))).size == (
+        2478,
+        2560,
+    )
+    assert text == {"type": "text", "text": "What is it?"}
+    expect(page.locator(".note")).to_contain_text("tokens")
+    page.reload()
+    expect(page.locator(".assistant")).to_have_text("Snow")
+    expect(page.locator(".note")).to_contain_text("too large to keep")
+
+
+def test_a_model_that_cannot_see_says_so_when_an_image_is_pasted(page, worker):
+    sign_in(page, worker.url)
+    page.get_by_label("Message").evaluate(PASTE, [data_url(saved(flag())), []])
+    expect(page.get_by_text("reads only text")).to_be_visible()
+    expect(page.locator("#attach:visible, #attached img")).to_have_count(0)
 
 
 def test_a_worker_that_has_died_or_failed_shows_why_and_no_old_figures(page, worker):
