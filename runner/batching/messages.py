@@ -20,7 +20,7 @@ _request_ids = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class GenerationSettings:
     """How to draw the tokens that follow a prompt, for each of `rules.params.n` choices."""
 
     rules: TokenRules
@@ -48,7 +48,7 @@ class EngineRequest:
     context: int | None = None  # a context whose cache holds the prompt's start, and keeps what is added
     prompt_logprobs: int | None = None  # score the prompt, with this many alternatives for each token
     output: PromptOutput | None = None
-    generation: Generation | None = None
+    generation: GenerationSettings | None = None
     max_gathered: int | None = None  # the most tokens that may wait in the channel to be sent together
     id: int = field(default_factory=lambda: next(_request_ids))
 

@@ -3,7 +3,7 @@
 import time
 
 from runner.batching.channel import Channel
-from runner.batching.messages import Ending, EngineRequest, Generation
+from runner.batching.messages import Ending, EngineRequest, GenerationSettings
 from runner.engine.admission import Load
 from runner.engine.sequence import Sequence
 from runner.sampling.state import Draw, SamplingState
@@ -51,7 +51,7 @@ class RunningChoice:
 
     __slots__ = ("drawn", "generation", "number", "queued", "request", "retired", "sequence", "state")
 
-    def __init__(self, request: RunningRequest, generation: Generation, number: int) -> None:
+    def __init__(self, request: RunningRequest, generation: GenerationSettings, number: int) -> None:
         self.request = request
         self.generation = generation
         self.number = number

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.batching.messages import EngineRequest, Generation
+from runner.batching.messages import EngineRequest, GenerationSettings
 from runner.request import Recipe, Request, salt_bytes
 from runner.sampling.state import Draw
 from runner.status import ModelInfo
@@ -23,7 +23,7 @@ def engine_request(
         limit = min(limit, recipe.params.max_tokens)
     generation = None
     if limit > 0:
-        generation = Generation(
+        generation = GenerationSettings(
             rules=request._rules,
             seed=recipe.seed,
             first_index=recipe.index,

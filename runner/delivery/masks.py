@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from runner.batching.channel import Channel
 from runner.batching.client import EngineClient
-from runner.batching.messages import Generation, GrammarMask
+from runner.batching.messages import GenerationSettings, GrammarMask
 from runner.errors import GenerationError
 from runner.sampling.grammar_state import GrammarState
 
@@ -28,7 +28,7 @@ class MaskSender:
     """A grammar can make a mask take any time. Beside other requests, a slow one is throttled."""
 
     def __init__(
-        self, generation: Generation, engine: EngineClient, channel: Channel, limits: MaskLimits
+        self, generation: GenerationSettings, engine: EngineClient, channel: Channel, limits: MaskLimits
     ) -> None:
         self._engine = engine
         self._channel = channel

@@ -21,7 +21,7 @@ AllReduceResidual = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class DecoderNorm:
     weight: Tensor
     epsilon: float
 
@@ -44,8 +44,8 @@ class FusedAttention:
     key: PackedMatrix
     value: PackedMatrix
     output: PackedMatrix
-    query_norm: RmsNorm | None = None  # over each head, before the rotation
-    key_norm: RmsNorm | None = None
+    query_norm: DecoderNorm | None = None  # over each head, before the rotation
+    key_norm: DecoderNorm | None = None
     head_dim: int
     rotates: bool = True
     scale: float
@@ -86,7 +86,7 @@ class FusedDelta:
     taps: Tensor  # [taps, channels]
     rates: Tensor
     step_bias: Tensor
-    norm: RmsNorm
+    norm: DecoderNorm
     key_dim: int
 
     def native(self) -> abi.DeltaMixer:
@@ -155,9 +155,9 @@ class FusedFeed:
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    mixer_norm: RmsNorm
+    mixer_norm: DecoderNorm
     mixer: FusedAttention | FusedDelta
-    feed_norm: RmsNorm
+    feed_norm: DecoderNorm
     feed: FusedFeed
 
 
@@ -235,5 +235,5 @@ def _matrix(matrix: PackedMatrix) -> abi.MatrixStruct:
     return matrix.native
 
 
-def _norm(norm: RmsNorm | None) -> abi.Norm:
+def _norm(norm: DecoderNorm | None) -> abi.Norm:
     return abi.Norm(abi.address(norm.weight), norm.epsilon) if norm else abi.Norm()

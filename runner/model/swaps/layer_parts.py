@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from runner.kernels.cpu.abi import Library
-from runner.kernels.cpu.decoder import DecoderLayer, FusedAttention, FusedDelta, FusedFeed, RmsNorm
+from runner.kernels.cpu.decoder import DecoderLayer, DecoderNorm, FusedAttention, FusedDelta, FusedFeed
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
 from runner.kernels.states import ScanShape
@@ -75,7 +75,7 @@ class LayerParts:
             taps=_tensor(self._take("linear_attn.conv1d"), "weight").flatten(1).T.contiguous(),
             rates=-_tensor(mixer, "A_log").exp(),
             step_bias=_tensor(mixer, "dt_bias"),
-            norm=RmsNorm(_tensor(norm, "weight"), _epsilon(norm)),
+            norm=DecoderNorm(_tensor(norm, "weight"), _epsilon(norm)),
             key_dim=key_dim,
         )
 
@@ -109,12 +109,12 @@ class LayerParts:
             raise ValueError(f"a layer has no packed {name}")
         return matrix
 
-    def _norm(self, name: str) -> RmsNorm:
+    def _norm(self, name: str) -> DecoderNorm:
         """Some norms store their gains less 1."""
         module = self._take(name)
         weight, epsilon = _tensor(module, "weight"), _epsilon(module)
         gains = module(torch.full((1, 1, *weight.shape), 1000.0))
-        return RmsNorm(weight + 1 if (gains - weight).mean() > 0.5 else weight, epsilon)
+        return DecoderNorm(weight + 1 if (gains - weight).mean() > 0.5 else weight, epsilon)
 
     def _take(self, name: str) -> nn.Module:
         if name not in self._held:

@@ -8,10 +8,10 @@ from runner.kernels.cpu.attention import NativeAttention
 from runner.kernels.cpu.decoder import (
     Caches,
     DecoderLayer,
+    DecoderNorm,
     FusedAttention,
     FusedFeed,
     NativeDecoder,
-    RmsNorm,
 )
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
@@ -37,7 +37,7 @@ NORMS = {"attention_norm": SIZE, "mlp_norm": SIZE, "query_norm": HEAD_DIM, "key_
 def random_layer(library, index):
     weights = {name: Weights(torch.randn(shape) / 8, torch.randn(shape[0])) for name, shape in SHAPES.items()}
     matrices = {name: PackedMatrix(library, [each], Arena()) for name, each in weights.items()}
-    norms = {name: RmsNorm(torch.rand(size) + 0.5, 0.01) for name, size in NORMS.items()}
+    norms = {name: DecoderNorm(torch.rand(size) + 0.5, 0.01) for name, size in NORMS.items()}
     mlp = tuple(matrices.pop(name) for name in ("gate", "up", "down"))
     mixer_norm, feed_norm = norms.pop("attention_norm"), norms.pop("mlp_norm")
     mixer = FusedAttention(**matrices, **norms, index=index, head_dim=HEAD_DIM, **SETTINGS)
