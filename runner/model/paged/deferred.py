@@ -1,24 +1,20 @@
-"""Puts off the norms and rotation of queries and keys, so that attention does them as it writes the cache.
-
-The model's own forward still calls each in turn, and gets a `Deferred` tensor back. If it does anything with
-that but hand it on, the work is done there and then, so the result is the same for every model.
-"""
+"""Puts off the norms and rotation of queries and keys, so that the cache write can do them."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from runner.kernels.paged import RmsNorm, Rotation
+from runner.model.layers.lazy_tensor import LazyTensor, plain
 
 _UNCHANGED = tuple(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape"))
 
 Rotate = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Deferred(Tensor):
+class Deferred(LazyTensor):
     """Stands for `raw` after its `rms_norm` and its `rotation`."""
 
     raw: Tensor
@@ -40,7 +36,6 @@ class Deferred(Tensor):
         return deferred
 
     def computed(self) -> Tensor:
-        """Do the work now. The result may then be changed in place, so nothing stays deferred."""
         if self.rms_norm is not None or self.rotation is not None:
             self.raw, self.rms_norm, self.rotation = self.compute(), None, None
         return self.raw
@@ -52,13 +47,12 @@ class Deferred(Tensor):
         if func is Tensor.transpose and args[1:] == (1, 2) and args[0].rms_norm and not args[0].rotation:
             heads = args[0]
             return cls.of(heads.raw.transpose(1, 2), lambda: heads.computed().transpose(1, 2), heads.rms_norm)
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def normalise_later(norm: RmsNorm, normalise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`normalise(x)`. Only a norm over each head, whose input has four dimensions, is put off."""
-    x = _plain(x)
+    x = plain(x)
     if x.ndim != 4:
         return normalise(x)
     return Deferred.of(x, lambda: normalise(x), norm)
@@ -68,7 +62,7 @@ def rotate_later(
     rotate: Rotate, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`rotate(query, key, cos, sin)`. Heads are [1, heads, tokens, dim], and angles [1, tokens, dim]."""
-    rotated = cache(lambda: rotate(_plain(query), _plain(key), cos, sin))
+    rotated = cache(lambda: rotate(plain(query), plain(key), cos, sin))
     (raw_query, query_norm), (raw_key, key_norm) = _before_norm(query), _before_norm(key)
     _, _, tokens, dim = raw_query.shape
     if cos.shape[:2] != (1, tokens) or cos.shape[2] > dim:
@@ -88,14 +82,10 @@ def take_rotation(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Rotation 
         and query.rotation is key.rotation is not None
     ):
         return query.raw, key.raw, query.rotation
-    return _plain(query), _plain(key), None
+    return plain(query), plain(key), None
 
 
 def _before_norm(heads: Tensor) -> tuple[Tensor, RmsNorm | None]:
     if isinstance(heads, Deferred) and heads.rotation is None:
         return heads.raw, heads.rms_norm
-    return _plain(heads), None
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.computed() if isinstance(tensor, Deferred) else tensor
+    return plain(heads), None

@@ -40,11 +40,11 @@ class _Gate:
 def fuse_activations(flow: Dataflow, undo: ExitStack) -> bool:
     gates = _gates(flow)
     fused_any = False
-    for module, x, output in flow.calls:
-        if x is not None and id(output) in gates:
-            fused_any |= _fuse_activation(module, undo)
+    for call in flow.calls:
+        if call.input is not None and id(call.output) in gates:
+            fused_any |= _fuse_activation(call.module, undo)
         else:
-            fused_any |= _fuse_clamped_swiglu(module, undo)
+            fused_any |= _fuse_clamped_swiglu(call.module, undo)
     return fused_any
 
 

@@ -15,11 +15,20 @@ MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__)
 
 
 class Call(NamedTuple):
-    """`input` is the module's only argument, if it has just one; `output` is its first result."""
-
     module: nn.Module
-    input: Any
-    output: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def input(self) -> Any:
+        """The module's only argument, if it has just one."""
+        return self.args[0] if len(self.args) == 1 and not self.kwargs else None
+
+    @property
+    def output(self) -> Any:
+        """Its first result."""
+        return self.result[0] if type(self.result) is tuple and self.result else self.result
 
 
 class Sum(NamedTuple):
@@ -54,9 +63,8 @@ class _Arithmetic(TorchFunctionMode):
 def watch(model: nn.Module, step: Callable[[], object]) -> Dataflow:
     calls: list[Call] = []
 
-    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        only = args[0] if len(args) == 1 and not kwargs else None
-        calls.append(Call(module, only, output[0] if type(output) is tuple and output else output))
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        calls.append(Call(module, args, kwargs, result))
 
     with ExitStack() as hooks, _Arithmetic() as arithmetic:
         for module in model.modules():

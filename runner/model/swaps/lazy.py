@@ -1,8 +1,4 @@
-"""Puts off a recurrent layer's small operations, so that a fused kernel can do them or do without them.
-
-The layer's own forward still calls each, and gets a `Lazy` tensor back that only notes it. Any other use of
-that tensor launches what was noted, so the result is the same whatever a model does with it.
-"""
+"""Puts off a recurrent layer's small operations, so that a fused kernel can do them or do without them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
@@ -11,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 from torch.utils._pytree import tree_map_only
+
+from runner.model.layers.lazy_tensor import LazyTensor, plain
 
 _SHAPE_QUERIES = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
 _VIEWS = (Tensor.view, Tensor.split, torch.split)
@@ -32,7 +30,7 @@ class Operation(NamedTuple):
     operands: tuple[Tensor, ...] = ()  # each has one value for each entry of the last dimension
 
 
-class Lazy(Tensor):
+class Lazy(LazyTensor):
     """Stands for `source`, reshaped to this tensor's shape, after its elementwise `operations`."""
 
     source: Tensor
@@ -62,7 +60,6 @@ class Lazy(Tensor):
         return lazy
 
     def computed(self) -> Tensor:
-        """Launch it all now. The result may then be changed in place, so nothing stays put off."""
         results = {} if self.results is None else self.results
         if self.operations not in results:
             result = self.source.reshape(self.shaped.shape)
@@ -79,13 +76,8 @@ class Lazy(Tensor):
         result = _put_off(func, args, kwargs or {})
         if result is not None:
             return result
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
-        result = func(*args, **kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
         return tree_map_only(Tensor, cls.of, result) if func in _VIEWS else result
-
-
-def plain(tensor: Tensor) -> Tensor:
-    return tensor.computed() if isinstance(tensor, Lazy) else tensor
 
 
 def is_lazy(tensor: Tensor, *functions: Callable[..., Tensor]) -> TypeGuard[Lazy]:

@@ -57,9 +57,10 @@ def _sharing_an_input(model: nn.Module, flow: Dataflow) -> list[list[Any]]:
     """Groups of sibling layers of one type that were given the same tensor."""
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     groups: dict[tuple[object, ...], list[Any]] = defaultdict(list)
-    for module, x, _ in flow.calls:
-        if type(module) in _JOINERS and x is not None and _can_merge(module):
-            groups[parents[module], type(module), id(x)].append(module)
+    for call in flow.calls:
+        layer = call.module
+        if type(layer) in _JOINERS and call.input is not None and _can_merge(layer):
+            groups[parents[layer], type(layer), id(call.input)].append(layer)
     return [layers for layers in groups.values() if len(layers) > 1]
 
 

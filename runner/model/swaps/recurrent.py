@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from runner.kernels.cuda.gates import GatedNorm, delta_gates, gated_norm, step_sizes
+from runner.model.layers.lazy_tensor import plain
 from runner.model.layers.rebind import names_reached, own_forward, rebound, replace_forward, shadow
 from runner.model.paged.mixers import DELTA_RULES, STATE_SPACE
 from runner.model.swaps.dataflow import Dataflow, watch
-from runner.model.swaps.lazy import Lazy, is_lazy, plain
+from runner.model.swaps.lazy import Lazy, is_lazy
 from runner.model.swaps.likeness import agree, random_input
 
 # What transformers' delta rule layers do to a projection to make it a log decay.

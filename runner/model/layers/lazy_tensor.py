@@ -1,0 +1,27 @@
+"""Tensors whose work is put off, so that a fused kernel further on can do it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class LazyTensor(Tensor):
+    """A model's own forward takes it for the finished tensor.
+
+    Any use that a subclass does not note launches the work there and then. So the result is the same
+    whatever a model does with it.
+    """
+
+    def computed(self) -> Tensor:
+        """Launch the work now. The result may then be changed in place, so nothing stays put off."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(LazyTensor, plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.computed() if isinstance(tensor, LazyTensor) else tensor
