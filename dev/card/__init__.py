@@ -16,6 +16,6 @@ from dev.card.memory import Card
 
 # These register stand-ins for kernels that an earlier commit, such as dev.host_cost's, does not have.
 with suppress(ImportError):
-    from dev.card import attention, experts, products, recurrences, top_filter  # noqa: F401
+    from dev.card import attention, experts, lora, products, recurrences, top_filter  # noqa: F401
 
 __all__ = ["Card", "CardFault", "Machine", "simulated"]

@@ -2,7 +2,9 @@
 
 from runner.kernels.cpu.attention import NativeAttention
 from runner.kernels.cpu.build import native_library
+from runner.kernels.cpu.lora import NativeLora
 from runner.kernels.cpu.recurrent import NativeRecurrences
+from runner.kernels.lora import LoraKernel
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences
 
@@ -16,3 +18,8 @@ def attention_kernel() -> PagedAttention | None:
 def recurrence_kernel() -> Recurrences | None:
     library = native_library()
     return NativeRecurrences(library) if library else None
+
+
+def lora_kernel() -> LoraKernel | None:
+    library = native_library()
+    return NativeLora(library) if library else None

@@ -12,12 +12,17 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Lora(Structure):
+    _fields_ = _fields(c_void_p, "down up ranks") + _fields(c_int64, "adapters max_rank inputs outputs")
+
+
 class MatrixStruct(Structure):
     _fields_ = (
         *_fields(c_void_p, "panels bias"),
         *_fields(c_int64, "outputs inputs panel_bytes format"),
         *_fields(c_void_p, "factors order levels table"),
         *_fields(c_int64, "centre has_offsets group span"),
+        ("lora", POINTER(Lora)),
     )
 
 
@@ -116,6 +121,7 @@ class Activations(Structure):
         ("states", POINTER(States)),
         ("wanted", c_void_p),
         *_fields(c_int64, "rotary_dim wanted_count"),
+        ("adapters", c_void_p),
     )
 
 
@@ -141,6 +147,8 @@ class Library:
         self.run_convolution, self.run_scan = native.run_convolution, native.run_scan
         self.run_convolution.argtypes = (to(Convolution), to(States), c_void_p, c_void_p, c_int64)
         self.run_scan.argtypes = (to(Scan), to(States), *[c_void_p] * 4, c_int64)
+        self.run_lora = native.run_lora
+        self.run_lora.argtypes = (to(Lora), c_void_p, c_int64, c_void_p, c_void_p, c_int64)
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:

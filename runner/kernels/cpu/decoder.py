@@ -10,8 +10,10 @@ from torch import Tensor
 
 from runner.kernels.cpu import abi
 from runner.kernels.cpu.attention import bind_cache, native_batch
+from runner.kernels.cpu.lora import native_lora
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.recurrent import native_scan, native_states
+from runner.kernels.lora import LoraStack
 from runner.kernels.paged import AttentionBatch, LayerCache
 from runner.kernels.recurrent import StateBatch
 from runner.kernels.states import ScanShape
@@ -35,6 +37,7 @@ class Caches:
     groups: Mapping[int, int]  # which of the batches
     state_batch: StateBatch | None
     states: Mapping[int, Tensor]
+    adapter_indices: Tensor | None = None  # [tokens], if any token has an adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +163,12 @@ class DecoderLayer:
     feed_norm: DecoderNorm
     feed: FusedFeed
 
+    @property
+    def matrices(self) -> list[PackedMatrix]:
+        """Those that every token goes through, and so adapters can add to."""
+        parts = [*vars(self.mixer).values(), *(self.feed.mlp or ()), self.feed.share]
+        return [part for part in parts if isinstance(part, PackedMatrix)]
+
 
 class NativeDecoder:
     """One call for all layers: the engine gives up the GIL, and waits to get it back, once a step."""
@@ -185,6 +194,17 @@ class NativeDecoder:
         rotating = (layer.mixer for layer in layers if isinstance(layer.mixer, FusedAttention))
         self._widest_rotation = min((mixer.head_dim for mixer in rotating), default=2**31)
 
+    @property
+    def matrices(self) -> list[PackedMatrix]:
+        return [matrix for layer in self._layers for matrix in layer.matrices]
+
+    def with_adapters(self, stacks: Mapping[PackedMatrix, LoraStack]) -> "NativeDecoder":
+        """One that adds these adapters' products. The caller keeps the stacks alive."""
+        for matrix, stack in stacks.items():
+            _agree({(matrix.inputs, matrix.outputs), (stack.inputs, stack.outputs)})
+            matrix.native.lora = ctypes.pointer(native_lora(stack))
+        return NativeDecoder(self._layers, self._all_reduce_residual)  # Its structs hold copies of theirs.
+
     def __call__(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, caches: Caches, wanted: Tensor | None = None
     ) -> Tensor:
@@ -204,6 +224,9 @@ class NativeDecoder:
             *(native_batch(batch, tokens) for batch in caches.batches)
         )
         step = abi.Activations(*map(abi.address, (hidden, cos, sin)), batches, None, None, rotary_dim, tokens)
+        if caches.adapter_indices is not None:
+            _agree({(tokens,), caches.adapter_indices.shape})
+            step.adapters = abi.address(caches.adapter_indices, torch.int64)
         if caches.state_batch is not None:
             step.states = ctypes.pointer(native_states(caches.state_batch, tokens))
         if self._all_reduce_residual:

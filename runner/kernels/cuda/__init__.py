@@ -2,6 +2,7 @@
 
 import logging
 
+from runner.kernels.lora import LoraKernel
 from runner.kernels.paged import PagedAttention
 from runner.kernels.recurrent import Recurrences
 from runner.kernels.top_filter import TopFilter
@@ -29,3 +30,9 @@ def top_filter_kernel() -> TopFilter:
     from runner.kernels.cuda.top_filter import triton_top_filter
 
     return triton_top_filter
+
+
+def lora_kernel() -> LoraKernel:
+    from runner.kernels.cuda.lora import TritonLora
+
+    return TritonLora()

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "lora.h"
 #include "recurrent.h"
 
 struct AttentionMixer {
@@ -45,6 +46,7 @@ struct Activations {
     const States* states;
     const int64_t* wanted;  // the tokens that the last layer must finish, ascending
     int64_t rotary_dim, wanted_count;
+    const int64_t* adapters;  // [tokens]: each one's adapter, or null if none has one
 };
 
 // A team's working memory, cut into arrays that each have a row for every token.
@@ -73,13 +75,14 @@ inline void position_head(float* head, const AttentionMixer& mixer, const Norm& 
 
 // Caches every token's key and value, but attends from the tokens of `asking` only.
 inline void mix(Team& team, const AttentionMixer& mixer, const Activations& step, const Runs* asking,
-                const float* x, float* out) {
+                const AdapterTiles& tiles, const float* x, float* out) {
     const Attention& attention = mixer.attention;
     const Batch& batch = step.batches[mixer.group];
     const auto parts =
         arrays(team, PARTS, batch.tokens, {mixer.query.outputs, mixer.key.outputs, mixer.value.outputs});
     float *query = parts[0], *key = parts[1], *value = parts[2];
-    linear(team, x, batch.tokens, {{mixer.query, query}, {mixer.key, key}, {mixer.value, value}});
+    adapted_linear(team, x, batch.tokens, tiles,
+                   {{mixer.query, query}, {mixer.key, key}, {mixer.value, value}});
     const Runs runs = token_runs(attention, batch);
     const int64_t size = attention.key_dim, group = attention.heads / attention.kv_heads;
     team.share(runs.size() * attention.kv_heads, [&](int64_t index) {
@@ -96,13 +99,14 @@ inline void mix(Team& team, const AttentionMixer& mixer, const Activations& step
     attend(team, attention, batch, asking ? *asking : runs, query, out);
 }
 
-inline void mix(Team& team, const DeltaMixer& mixer, const States& batch, const float* x, float* out) {
+inline void mix(Team& team, const DeltaMixer& mixer, const States& batch, const AdapterTiles& tiles,
+                const float* x, float* out) {
     const Scan& s = mixer.scan;
     const int64_t width = s.row_size(), size = s.value_dim;
     const auto parts = arrays(team, PARTS, batch.tokens, {width, width, s.heads * size, s.heads, s.heads});
     float *raw = parts[0], *inputs = parts[1], *gate = parts[2], *beta = parts[3], *decay = parts[4];
-    linear(team, x, batch.tokens,
-           {{mixer.inputs, raw}, {mixer.gate, gate}, {mixer.beta, beta}, {mixer.step, decay}});
+    adapted_linear(team, x, batch.tokens, tiles,
+                   {{mixer.inputs, raw}, {mixer.gate, gate}, {mixer.beta, beta}, {mixer.step, decay}});
     team.share(batch.tokens, [&](int64_t token) {
         convolve(mixer.convolution, batch, raw, token, inputs);
         unit_lengths(s, inputs + token * width);
@@ -138,14 +142,30 @@ inline void choose_experts(const FeedForward& feed, float* scores, int64_t* choi
     scale_row(shares, top_k, 1 / total);
 }
 
-inline void feed_forward(Team& team, const FeedForward& feed, const float* x, int64_t rows, float* hidden) {
+// out = silu(gate(x)) * up(x). Adapters add to the two products first, which are then written out in full.
+inline void gated_mlp(Team& team, const FeedForward& feed, const float* x, int64_t rows,
+                      const AdapterTiles& tiles, float* out) {
+    if (tiles.empty() || !(feed.gate.lora || feed.up.lora))
+        return gated_linear(team, x, rows, feed.gate, feed.up, out);
+    const int64_t inner = feed.up.outputs;
+    float* gates = team.memory<float>(RESULTS, rows * inner);
+    adapted_linear(team, x, rows, tiles, {{feed.gate, gates}, {feed.up, out}});
+    team.share(rows, [&](int64_t r) {
+        for (int64_t i = r * inner, left = inner; left > 0; i += LANES, left -= LANES)
+            store_first(out + i, load_first(out + i, left) * silu(load_first(gates + i, left)), left);
+    });
+}
+
+inline void feed_forward(Team& team, const FeedForward& feed, const float* x, int64_t rows,
+                         const AdapterTiles& tiles, float* hidden) {
     const int64_t inner = feed.up.outputs, count = feed.router.outputs, top_k = feed.experts.top_k;
     const auto parts = arrays(team, PARTS, rows, {inner, feed.share.outputs, count, top_k, 2 * top_k});
     float *gated = parts[0], *share = parts[1], *scores = parts[2], *shares = parts[3];
     int64_t* choices = (int64_t*)parts[4];
-    if (inner) gated_linear(team, x, rows, feed.gate, feed.up, gated);
+    if (inner) gated_mlp(team, feed, x, rows, tiles, gated);
     if (count) {
-        if (feed.share.outputs) linear(team, x, rows, {{feed.router, scores}, {feed.share, share}});
+        if (feed.share.outputs)
+            adapted_linear(team, x, rows, tiles, {{feed.router, scores}, {feed.share, share}});
         else linear(team, x, rows, {{feed.router, scores}});
         team.share(rows, [&](int64_t r) {
             choose_experts(feed, scores + r * count, choices + r * top_k, shares + r * top_k);
@@ -153,11 +173,19 @@ inline void feed_forward(Team& team, const FeedForward& feed, const float* x, in
         });
         mix_experts(team, feed.experts, x, rows, choices, shares, hidden);
     }
-    if (inner) linear(team, gated, rows, {{feed.down, hidden, true}});
+    if (inner) adapted_linear(team, gated, rows, tiles, {{feed.down, hidden, true}});
 }
 
-// With `wanted`, one token to a run, only those are finished: they move to the first rows and back.
-inline void run_layer(Team& team, const Layer& layer, const Activations& step, const Runs* wanted) {
+// The tokens that the last layer finishes, one to a run. They move to the first rows and back.
+struct Wanted {
+    Runs runs;
+    AdapterTiles tiles;  // of those first rows
+};
+
+inline void run_layer(Team& team, const Layer& layer, const Activations& step, const AdapterTiles& all_tiles,
+                      const Wanted* only) {
+    const Runs* wanted = only ? &only->runs : nullptr;
+    const AdapterTiles& tiles = only ? only->tiles : all_tiles;
     const int64_t size = layer.output.outputs, width = layer.output.inputs;
     int64_t rows = step.batches->tokens;
     const auto buffers = arrays(team, LAYER, rows, {size, width});
@@ -171,11 +199,11 @@ inline void run_layer(Team& team, const Layer& layer, const Activations& step, c
 
     if (!layer.attention && !layer.delta) {
         normalise(layer.feed_norm);
-        return feed_forward(team, *layer.feed, normed, rows, step.hidden);
+        return feed_forward(team, *layer.feed, normed, rows, tiles, step.hidden);
     }
     normalise(layer.mixer_norm);
-    if (layer.attention) mix(team, *layer.attention, step, wanted, normed, mixed);
-    else mix(team, *layer.delta, *step.states, normed, mixed);
+    if (layer.attention) mix(team, *layer.attention, step, wanted, all_tiles, normed, mixed);
+    else mix(team, *layer.delta, *step.states, all_tiles, normed, mixed);
     if (wanted) {
         if (!(rows = wanted->size())) return;
         team.share(1, [&](int64_t) {
@@ -185,10 +213,10 @@ inline void run_layer(Team& team, const Layer& layer, const Activations& step, c
             }
         });
     }
-    linear(team, mixed, rows, {{layer.output, step.hidden, true}});
+    adapted_linear(team, mixed, rows, tiles, {{layer.output, step.hidden, true}});
     if (!layer.feed) return;
     normalise(layer.feed_norm);
-    feed_forward(team, *layer.feed, normed, rows, step.hidden);
+    feed_forward(team, *layer.feed, normed, rows, tiles, step.hidden);
     if (wanted)
         team.share(1, [&](int64_t) {
             for (int64_t i = rows - 1; i >= 0; i--) move(step.hidden, size, i, (*wanted)[i].first);
@@ -198,13 +226,19 @@ inline void run_layer(Team& team, const Layer& layer, const Activations& step, c
 inline void decode(const Layer* layers, int64_t count, const Activations& step, int threads) {
     // Of the other tokens, later steps need only what the last layer caches.
     const bool trim = step.wanted_count < step.batches->tokens;
-    Runs wanted;
+    Wanted wanted;
     for (int64_t i = 0, sequence = 0; trim && i < step.wanted_count; i++) {
         while (step.wanted[i] >= step.batches->query_starts[sequence + 1]) sequence++;
-        wanted.push_back({sequence, step.wanted[i], 1});
+        wanted.runs.push_back({sequence, step.wanted[i], 1});
+    }
+    AdapterTiles tiles;
+    if (step.adapters) {
+        auto of_token = [&](int64_t token) { return step.adapters[token]; };
+        tiles = adapter_tiles(step.batches->tokens, of_token);
+        wanted.tiles = adapter_tiles(wanted.runs.size(), [&](int64_t i) { return of_token(step.wanted[i]); });
     }
     Team::run(threads, [&](Team& team) {
         for (int64_t i = 0; i < count; i++)
-            run_layer(team, layers[i], step, trim && i == count - 1 ? &wanted : nullptr);
+            run_layer(team, layers[i], step, tiles, trim && i == count - 1 ? &wanted : nullptr);
     });
 }

@@ -19,6 +19,14 @@ EXPORT void run_routed(const Matrix* stack, int64_t experts, const float* x, int
     });
 }
 
+EXPORT void run_lora(const Lora* lora, const float* x, int64_t rows, const int64_t* adapters, float* out,
+                     int64_t threads) {
+    const AdapterTiles tiles = adapter_tiles(rows, [&](int64_t row) { return adapters[row]; });
+    Team::run(threads, [&](Team& team) {
+        team.share(tiles.size(), [&](int64_t index) { add_lora(*lora, tiles[index], x, out); });
+    });
+}
+
 EXPORT bool set_exact(bool exact) { return std::exchange(Team::caller_is_exact, exact); }
 
 EXPORT void pack_matrix(const Matrix* matrix, const Source* source, int64_t threads) {

@@ -14,6 +14,8 @@ typedef Vec StripRow[STRIP / LANES];
 // The plain formats, then codes of so many bits, and codes of four that stand for entries in a table.
 enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4 };
 
+struct Lora;
+
 struct Matrix {
     char* panels;       // the last is padded with zeros
     const float* bias;  // [outputs], or null
@@ -27,6 +29,7 @@ struct Matrix {
     int64_t centre, has_offsets;
     int64_t group;  // inputs that share a scale and an offset
     int64_t span;   // inputs that are rounded together; it divides the group
+    const Lora* lora;  // its adapters, or null. Only the fused decoder adds them.
 
     bool has_codes() const { return format >= CODES2; }
     // The last strip may lack its second panel. Its first then stands in, and those results are dropped.
