@@ -136,6 +136,7 @@ Quantization = Annotated[Literal["none", "int8", "int4", "nf4"], _any_case(off="
 _ON = dict.fromkeys(("on", "true", "yes", "1"), "auto")
 _OFF = dict.fromkeys(("false", "no", "0"), "off")
 Switch = Annotated[Literal["auto", "off"], _any_case(**_ON, **_OFF)]
+Vision = Annotated[Literal["auto", "on", "off"], _any_case(**dict.fromkeys(_ON, "on"), **_OFF)]
 OverloadStatus = Annotated[
     Literal[503, 500], BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
 ]

@@ -66,6 +66,7 @@ class EngineSettings(BaseSettings):
     threads: PositiveInt | None = _setting(None, "Compute threads, if not the container's CPU limit.")
     native_kernels: types.Switch = _setting("auto", "auto, or off for the torch reference.")
     speculation: types.Switch = _setting("auto", "Prompt-lookup decoding: auto or off.")
+    vision: types.Vision = _setting("auto", "Load a vision tower: auto (if there is room), on or off.")
     draft_model: str | None = _setting(None, "A small model of the same vocabulary, to draft tokens.")
     step_timeout_seconds: types.Positive = _setting(
         _LIBRARY.step_timeout_seconds, "A step this long means that the engine is dead."

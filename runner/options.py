@@ -8,8 +8,15 @@ from typing import Any, Literal, get_args
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4", "nf4"]
 Switch = Literal["auto", "off"]
+Vision = Literal["auto", "on", "off"]
 
-_CHOICES = {"dtype": DType, "quantization": Quantization, "native_kernels": Switch, "speculation": Switch}
+_CHOICES = {
+    "dtype": DType,
+    "quantization": Quantization,
+    "native_kernels": Switch,
+    "speculation": Switch,
+    "vision": Vision,
+}
 _POSITIVE = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -39,6 +46,7 @@ class LoadOptions:
     chat_template: str | Path | None = None  # a Jinja file to use in place of the model's
     dtype: DType = "auto"
     quantization: Quantization = "none"
+    vision: Vision = "auto"  # whether to load a vision tower; "auto" does if there is room
 
     # Bytes, by GPU index or "cpu". One number holds for each GPU, or for the CPU if there is none.
     max_memory: Mapping[int | str, int] | int | None = None

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from runner.engine.inputs import RequestInputs
 from runner.params import PoolingParams, SamplingParams
 from runner.sampling.grammar import GrammarSource
 from runner.sampling.rules import TokenRules
@@ -38,6 +39,7 @@ class Request:
     cache_salt: str | None = field(default=None, repr=False)
     _recipe: Recipe = field(repr=False)
     _rules: TokenRules = field(repr=False, compare=False)
+    _inputs: RequestInputs | None = field(default=None, repr=False)
     # By block size. Hashing a long prompt would hold up the engine.
     _block_hashes: Mapping[int, Sequence[bytes]] = field(default_factory=dict, repr=False, compare=False)
 

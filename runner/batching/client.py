@@ -9,6 +9,7 @@ from torch import Tensor
 from runner.batching.channel import Channel
 from runner.batching.contexts import ContextCaches
 from runner.batching.draft_model import DraftModel
+from runner.batching.images import TowerFeatures
 from runner.batching.messages import EngineRequest, Failed, PromptRead
 from runner.batching.outbox import Outbox
 from runner.batching.requests import Requests
@@ -39,6 +40,7 @@ class EngineClient:
         cost = StepCost()
         pacer = Pacer(cost, executor.meter, info.max_num_batched_tokens, options.min_tokens_per_second)
         choices: dict[int, RunningChoice] = {}  # A draft model draws with their sampling states.
+        self._images = TowerFeatures(model.tower, pacer, self._wake) if model.tower else None
         self._scheduler = Scheduler(
             BlockTables(model.layout, share_prefixes=info.paged),
             pacer,
@@ -46,10 +48,11 @@ class EngineClient:
             rope_switch=model.rope_switch,
             private=executor.private,
             proposers=_proposers(model, options, choices),
+            images=self._images,
         )
         outbox = Outbox(on_device=on_device)
         self._requests = Requests(self._scheduler, outbox, choices, on_device=on_device)
-        self._batcher = Batcher(executor, self._scheduler, self._requests, outbox, cost)
+        self._batcher = Batcher(executor, self._scheduler, self._requests, outbox, cost, self._images)
         self.loop = EngineLoop(self._batcher, options.step_timeout_seconds)
         self.contexts = ContextCaches(self.loop, executor, self._scheduler)
 
@@ -141,10 +144,19 @@ class EngineClient:
         self._scheduler.preemptions = 0
         self._completion_tokens = 0
 
+    def close(self) -> bool:
+        """Stop the threads. False if the engine's is still inside a step, and may be using the model."""
+        has_stopped = self.loop.close()
+        if self._images is not None:
+            self._images.close()
+        return has_stopped
+
+    def _wake(self) -> None:
+        self.loop.wake()
+
     def _running(self, spec: EngineRequest, channel: Channel) -> RunningRequest:
         if spec.context is None:
             sequence = Sequence([], spec.salt, block_hashes=list(spec.block_hashes))
-            sequence.request_inputs = spec.request_inputs
         else:
             sequence = self.contexts.sequences[spec.context]
         return RunningRequest(spec, channel, sequence)

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from runner.engine.inputs import RequestInputs
 from runner.engine.loop import EngineLoop
 from runner.engine.scheduler import Scheduler
 from runner.engine.sequence import Sequence
@@ -54,12 +55,13 @@ class ContextCaches:
         write = partial(self._executor.write_cache, tensors=tensors)
         self._loop.call(partial(self._scheduler.restore, sequence, int(length), write))
 
-    def uncache(self, tokens: list[int], salt: bytes) -> None:
+    def uncache(self, tokens: list[int], salt: bytes, inputs: RequestInputs | None = None) -> None:
         """Take whatever holds these tokens out of the prefix cache."""
-        self._loop.call(partial(self._scheduler.uncache, Sequence(tokens, salt)))
+        self._loop.call(partial(self._scheduler.uncache, Sequence(tokens, salt, request_inputs=inputs)))
 
     def _fork(self, parent: Sequence, child: Sequence) -> None:
         child.tokens += parent.tokens
+        child.request_inputs = parent.request_inputs
         self._scheduler.fork(parent, child)
 
 

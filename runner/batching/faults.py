@@ -51,7 +51,7 @@ def forward_in_parts(executor: Executor, spans: Sequence[Span], drawn: Tensor | 
         if _is_fatal(error):
             raise
         out_of_memory = _is_out_of_memory(error)
-        can_be_narrowed = spans[0].width > 1 and executor.meter.splits_prompts
+        can_be_narrowed = spans[0].narrowed().width < spans[0].width and executor.meter.splits_prompts
         if len(spans) == 1 and not can_be_narrowed:
             logger.exception("A request failed in the model")
             cause = "the worker ran out of memory for" if out_of_memory else "the model failed on"

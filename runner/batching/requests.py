@@ -32,6 +32,7 @@ class Requests:
         """Queue its prompt, of which a context's sequence may hold the start already."""
         spec, sequence = request.spec, request.sequence
         sequence.tokens += spec.prompt[len(sequence.tokens) :]
+        sequence.request_inputs = spec.request_inputs
         sequence.cached_tokens = None
         wants_every_row = spec.prompt_logprobs is not None or spec.output == "all_hidden_states"
         sequence.score_from = 0 if wants_every_row else None
@@ -47,6 +48,7 @@ class Requests:
             first.sequence.max_length = first.generation.start + first.generation.limit
         for fork in forks:
             fork.sequence.tokens += request.spec.prompt
+            fork.sequence.request_inputs = request.spec.request_inputs
             self._scheduler.fork(first.sequence, fork.sequence)
         for choice in request.choices:
             self.choices[choice.sequence.key] = choice

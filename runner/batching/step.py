@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from runner.batching.faults import Part, forward_in_parts, request_failure, try_copy_blocks
+from runner.batching.images import TowerFeatures
 from runner.batching.launched import LaunchedStep, NextLogits
 from runner.batching.masks import receive_masks
 from runner.batching.messages import Token
@@ -24,7 +25,13 @@ class Batcher:
     """Runs on the engine's thread. On a GPU, one step is always queued behind the one that is running."""
 
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, requests: Requests, outbox: Outbox, cost: StepCost
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        requests: Requests,
+        outbox: Outbox,
+        cost: StepCost,
+        images: TowerFeatures | None = None,
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.batch_size = 0
@@ -32,6 +39,7 @@ class Batcher:
         self._scheduler = scheduler
         self._requests = requests
         self._outbox = outbox
+        self._images = images
         self._prompts = Prompts(executor, scheduler, requests, self.counts)
         self._timer = StepTimer(cost)
         self._in_flight: LaunchedStep | None = None
@@ -73,6 +81,8 @@ class Batcher:
         self._requests.abort(error)
 
     def _schedule(self) -> Plan:
+        for key, error in self._images.failures() if self._images else ():
+            self._fail(key, request_failure(error, "reading an image"))
         plan = self._scheduler.plan()
         while not try_copy_blocks(self._executor, plan.copies):
             self._scheduler.lose({target for _, target in plan.copies})
@@ -100,7 +110,7 @@ class Batcher:
         rows = []
         for spans, output in parts:
             if isinstance(output, GenerationError):
-                self._fail(spans[0], output)
+                self._fail(spans[0].key, output)
                 continue
             self._timer.device = output.logits.device
             end = 0
@@ -123,11 +133,11 @@ class Batcher:
             return self._prompts.advance(request, span, output.rows(end - span.outputs, end), step)
         return []  # It ended in the step before, so this token is discarded.
 
-    def _fail(self, span: Span, error: GenerationError) -> None:
-        if span.key in self._requests.choices:
-            self._requests.fail_choice(self._requests.choices[span.key], error)
-        elif span.key in self._requests.prompts:
-            self._requests.fail_prompt(self._requests.prompts[span.key], error)
+    def _fail(self, key: int, error: GenerationError) -> None:
+        if key in self._requests.choices:
+            self._requests.fail_choice(self._requests.choices[key], error)
+        elif key in self._requests.prompts:
+            self._requests.fail_prompt(self._requests.prompts[key], error)
 
     def _sample(self, step: LaunchedStep, rows: list[NextLogits]) -> None:
         rows = [row for row in self._awaiting_masks + rows if not row.choice.retired]

@@ -28,13 +28,14 @@ from runner.checkpoint.storage.files import (
     adapter_base,
     adapter_files,
     has_vocabulary,
+    is_gguf,
     is_placeholder,
     read_json,
     weight_files,
 )
 from runner.checkpoint.storage.held import HeldFile
 from runner.checkpoint.storage.tensors import open_tensors
-from runner.checkpoint.vision import language_config, language_name
+from runner.checkpoint.vision import TowerFiles, has_tower, language_config, language_name
 from runner.errors import ModelLoadError, summary
 from runner.options import LoadOptions
 
@@ -56,6 +57,11 @@ class Checkpoint:
     pooler: Pooler | None = None  # if it embeds or reranks
     is_encoder: bool = False
     generates: bool = True
+    tower: TowerFiles | None = None
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(is_gguf(file.path) for file in self.files)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -119,6 +125,7 @@ def _open_folder(
     generates = pooler is None or has_output_layer(config, stored)
     if not generates:  # A step computes logits, which the probe checks. These take no further weights.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
+    tower = TowerFiles(folder, config, stored) if has_tower(config) else None
     served_config = config  # without its towers, where the language model can run alone
     if not scheme.is_foreign:
         has_head = any(name.endswith("lm_head.weight") for name in stored or ())
@@ -131,7 +138,7 @@ def _open_folder(
 
     generation = _generation(folder, overrides)
     decoder = Checkpoint(skeleton, tensors, scheme, tokenizer, generation, config.dtype, files=held)
-    return replace(decoder, pooler=pooler, generates=generates)
+    return replace(decoder, pooler=pooler, generates=generates, tower=tower)
 
 
 def _open_gguf(path: Path, adapter: Adapter | None, options: LoadOptions) -> Checkpoint:

@@ -110,13 +110,24 @@ def build_skeleton(
 
     Unless `as_stored`, it has no towers, and does not tell transformers that its files are quantised.
     """
+    if auto_class is None:
+        is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    skeleton = build_whole_skeleton(config, trust_remote_code, auto_class, as_stored=as_stored)
+    if not as_stored:
+        with reading("architecture", config.name_or_path):
+            drop_towers(skeleton)
+    return skeleton
+
+
+def build_whole_skeleton(
+    config: Any, trust_remote_code: bool, auto_class: Any, *, as_stored: bool = False
+) -> Any:
+    """As `build_skeleton`, with any towers."""
     config = deepcopy(config)
     if not as_stored:
         vars(config).pop("quantization_config", None)
         vars(config.get_text_config()).pop("quantization_config", None)
-    if auto_class is None:
-        is_wrapped = has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-        auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     with reading("architecture", config.name_or_path):
         with BUILD_LOCK, init_empty_weights(include_buffers=False):
             skeleton = auto_class.from_config(
@@ -124,8 +135,6 @@ def build_skeleton(
             )
         skeleton.tie_weights()
         skeleton.config.name_or_path = config.name_or_path  # which a part of the configuration may lack
-        if not as_stored:
-            drop_towers(skeleton)
     return skeleton
 
 
@@ -143,7 +152,7 @@ def reading(part: str, source: str | Path) -> Iterator[None]:
 def require_sane_depth(settings: Mapping[str, Any], source: str, *, needs_layers: bool = True) -> None:
     """Before transformers reads it: building millions of layers would take hours."""
     for name, value in settings.items():
-        if isinstance(value, dict):  # A tower, which is not loaded, may have no layers.
+        if isinstance(value, dict):  # A tower may have no layers.
             require_sane_depth(value, source, needs_layers=name == "text_config")
         if name not in _LAYER_COUNTS or not isinstance(value, int):
             continue

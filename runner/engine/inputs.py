@@ -1,31 +1,50 @@
 """What a request brings to the forward pass besides its token ids. All of it changes the cached keys."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, Literal
 
 import numpy as np
+
+# The layers in which an image's tokens also attend to its later ones, as Gemma's do.
+Bidirectional = Literal["none", "sliding", "all"]
 
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    """Input embeddings that replace those of the tokens from `start` on, as an image's do."""
+    """An image's features, which replace the input embeddings of its placeholder tokens."""
 
-    start: int
-    rows: Any  # a tensor, [tokens, hidden]
-    digest: bytes  # names the rows and their rotary offsets in the block hashes
-    # [axes, tokens], counted from the rotary position of `start`. None counts on, as text does.
+    positions: np.ndarray  # of the placeholders, ascending. Other tokens may lie between them.
+    digest: bytes  # names the image in the block hashes
+    # M-RoPE: [axes, tokens], counted from the rotary position of `start`. None counts on, as text does.
     rotary_offsets: np.ndarray | None = None
+    bidirectional: Bidirectional = "none"
+    input_id: int | None = None  # what the model is given in place of the placeholder's own id
+    image: Any = None  # In a sequence: what the tower computes the features from.
+    rows: Any = None  # In a span: the features that it reads, [placeholders, 1 + deepstack layers, hidden].
 
-    @property
+    @cached_property
+    def start(self) -> int:
+        return int(self.positions[0])
+
+    @cached_property
     def stop(self) -> int:
-        return self.start + len(self.rows)
+        return int(self.positions[-1]) + 1
 
     @property
     def rotary_shift(self) -> int:
         """What it adds to the rotary position of every later token, which goes on from the largest offset."""
         if self.rotary_offsets is None:
             return 0
-        return int(self.rotary_offsets.max()) + 1 - len(self.rows)
+        return int(self.rotary_offsets.max()) + 1 - len(self.positions)
+
+    def within(self, start: int, stop: int) -> slice:
+        """Which of its placeholders lie from position `start` to `stop`."""
+        first, end = self.positions.searchsorted([start, stop]).tolist()
+        return slice(first, end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,26 +59,45 @@ class RequestInputs:
 
     def between(self, start: int, stop: int) -> "RequestInputs":
         """Without the embeddings that the positions from `start` to `stop` do not touch."""
-        touched = tuple(run for run in self.embeddings if run.start < stop and start < run.stop)
-        passed = sum(run.rotary_shift for run in self.embeddings if run.stop <= start)
-        return replace(self, embeddings=touched, rotary_shift=self.rotary_shift + passed)
+        if not self.embeddings:
+            return self
+        touched = self._touched(start, stop)
+        shift = self._rotary_shifts[touched.start]
+        return replace(self, embeddings=self.embeddings[touched], rotary_shift=shift)
 
     def digest(self, start: int, stop: int) -> bytes:
         """What the hash of the block with these positions must cover."""
-        touched = self.between(start, stop).embeddings
+        touched = self.embeddings[self._touched(start, stop)]
         return b"".join(run.start.to_bytes(8) + run.digest for run in touched)
+
+    def indivisible_at(self, position: int) -> Embeddings | None:
+        """The image that a chunk may not end in, if `position` would cut one: its tokens see each other."""
+        for run in self.embeddings[self._touched(position, position)]:
+            if run.bidirectional != "none":
+                return run
+        return None
 
     def rotary_positions(self, start: int, stop: int) -> np.ndarray:
         """[axes, tokens] for the positions from `start` to `stop`. Text has one axis."""
         positions = np.arange(start, stop)
-        axes = [len(run.rotary_offsets) for run in self.embeddings if run.rotary_offsets is not None]
-        rotary = np.tile(positions + self.rotary_shift, (max(axes, default=1), 1))
-        shift = self.rotary_shift
-        for run in self.embeddings:
+        rotary = positions[None] + self.rotary_shift
+        for run, shift in zip(self.embeddings, self._rotary_shifts, strict=False):
             if run.rotary_offsets is None:
                 continue
-            inside = (run.start <= positions) & (positions < run.stop)
-            rotary[:, inside] = run.start + shift + run.rotary_offsets[:, positions[inside] - run.start]
+            if len(rotary) == 1:
+                rotary = rotary.repeat(len(run.rotary_offsets), axis=0)
+            inside = run.within(start, stop)
+            rotary[:, run.positions[inside] - start] = run.start + shift + run.rotary_offsets[:, inside]
             rotary[:, positions >= run.stop] += run.rotary_shift
-            shift += run.rotary_shift
         return rotary
+
+    @cached_property
+    def _rotary_shifts(self) -> list[int]:
+        """Before each of the embeddings, and after the last."""
+        return list(accumulate((run.rotary_shift for run in self.embeddings), initial=self.rotary_shift))
+
+    def _touched(self, start: int, stop: int) -> slice:
+        """The embeddings that end after `start` and begin before `stop`."""
+        first = bisect_right(self.embeddings, start, key=attrgetter("stop"))
+        end = bisect_left(self.embeddings, stop, key=attrgetter("start"))
+        return slice(first, end)

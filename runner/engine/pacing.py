@@ -10,6 +10,7 @@ MAX_SCORED_ROWS = 256  # of prompts' logits in a step; each row is as wide as th
 _MAX_STRETCH = 3.0  # prompts may make a step this many times as long as the smallest chunk would
 _PROMISE_MARGIN = 0.95  # of the promised gap; the rest is for the estimate's error
 _DRAFT_ROWS = (5, 64)
+_LEAST_SPARE_SHARE = 0.15  # which admission keeps free for prompts
 
 
 class Pacer:
@@ -22,6 +23,7 @@ class Pacer:
         self.meter = meter
         self.max_tokens = max_tokens
         self.step_limit = _PROMISE_MARGIN / min_tokens_per_second if min_tokens_per_second else None
+        self.spare_share = 1.0  # of the time, that the latest step's streams do not need to keep the promise
 
     def decode_seconds(self, streams: int, context: int) -> float:
         return self.cost.seconds(self.meter.decode(streams, context))
@@ -37,10 +39,12 @@ class Pacer:
         """What is left once `streams` sequences, `context` tokens long in all, have a token each."""
         budget = Budget(self, self.max_tokens - streams, streams=streams, context=context)
         if not streams:
+            self.spare_share = 1.0
             return budget
         taken = self.mixed_seconds(streams, context)
         if self.step_limit:
             budget.seconds = self.step_limit - taken
+            self.spare_share = max(budget.seconds / self.step_limit, _LEAST_SPARE_SHARE)
         else:
             budget.seconds = max((_MAX_STRETCH - 1) * taken, self.meter.least_prefill_seconds)
             budget.least = self.meter.least_chunk

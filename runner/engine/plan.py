@@ -54,8 +54,12 @@ class Span(NamedTuple):
         return self.start + len(self.tokens) + len(self.drafts)
 
     def narrowed(self) -> "Span":
-        """A smaller span from the same start: without its drafts, or else its first half."""
-        tokens = self.tokens if self.drafts else self.tokens[: self.width // 2]
+        """From the same start: without its drafts, or else about its first half. It may be no smaller."""
+        stop = self.stop if self.drafts else self.start + max(1, self.width // 2)
+        image = self.request_inputs and self.request_inputs.indivisible_at(stop)
+        if image:
+            stop = image.start if image.start > self.start else image.stop
+        tokens = self.tokens[: stop - self.start]
         return self._replace(
             tokens=tokens, drafts=(), outputs=max(0, self.outputs - self.width + len(tokens))
         )

@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
 from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cache.tables import BlockTables
+from runner.engine.features import ImageFeatures
+from runner.engine.inputs import RequestInputs
 from runner.engine.pacing import Budget, Pacer
 from runner.engine.plan import Plan, Span
 from runner.engine.proposers import Drafts, Proposer
@@ -31,6 +34,7 @@ class Scheduler:
         rope_switch: int | None = None,
         private: PrivateCaches | None = None,
         proposers: Iterable[Proposer] = (),
+        images: ImageFeatures | None = None,
     ) -> None:
         self.tables = tables
         self.running: list[Sequence] = []  # in the order in which they started
@@ -45,6 +49,7 @@ class Scheduler:
         self._idle: dict[Sequence, None] = {}  # hold blocks but do not run; least recently used first
         self._proposers = tuple(proposers)  # each is offered the streams that those before it passed over
         self._proposed_by: dict[int, Proposer] = {}
+        self._images = images
         self._arrivals = itertools.count()
         self._short_of_blocks = False
         self._overtaken: Sequence | None = None  # the oldest prompt, until it has had its turn
@@ -75,6 +80,8 @@ class Scheduler:
         self._proposed_by.pop(sequence.key, None)
         for proposer in self._proposers:
             proposer.forget(sequence.key)
+        if self._images is not None:
+            self._images.forget(sequence)
         self._idle.pop(sequence, None)
         self._idle[sequence] = None
 
@@ -112,6 +119,8 @@ class Scheduler:
         """Take whatever holds the tokens of a sequence that is not scheduled out of the prefix cache."""
         self._follow_rope(sequence)
         self.tables.prefixes.forget(sequence)
+        if self._images is not None:
+            self._images.uncache(sequence)
 
     def plan(self) -> Plan:
         """The next step. Draft tokens are proposed only while no prompt waits."""
@@ -141,6 +150,8 @@ class Scheduler:
     def advance(self, sequence: Sequence, span: Span) -> None:
         """Note that `span` has been launched. A device runs steps in order, so later ones can rely on it."""
         self.tables.advance(sequence, span.stop, span.states)
+        if self._images is not None and span.request_inputs is not None:
+            self._images.release(sequence)
         if sequence.score_from is not None:
             sequence.score_from = max(sequence.score_from, span.stop) if sequence.pending else None
 
@@ -178,7 +189,10 @@ class Scheduler:
 
         If the oldest was overtaken in the last step, it goes first in this one. So it gets half of the steps.
         """
-        queue = sorted(prompts + self.waiting[:_LOOK_AHEAD], key=attrgetter("arrival"))
+        readable = list(filter(self._readable_tokens, prompts))  # The others wait for the tower.
+        queue = sorted(readable + self.waiting[:_LOOK_AHEAD], key=attrgetter("arrival"))
+        if not queue:
+            return []
         oldest = queue[0]
         if len(queue) > 1 and self._overtaken is not oldest:
             queue.sort(key=self._uncached_tokens)
@@ -190,13 +204,33 @@ class Scheduler:
                 continue
             if self._has_states and not self._find_state_slot(sequence):
                 break
-            width = budget.take(sequence.computed, sequence.pending, scored=sequence.score_from is not None)
+            width = self._chunk_width(sequence, budget)
             if width:
                 self.tables.prefixes.mark_branch_points(sequence, sequence.computed + width, queue)
                 spans.append(self._span(sequence, width))
         oldest_went_first = bool(spans) and spans[0].key == oldest.key
         self._overtaken = None if oldest_went_first else oldest
         return spans
+
+    def _readable_tokens(self, sequence: Sequence) -> int:
+        """Those that are left of a running sequence, up to the first image whose features are not ready."""
+        if self._images is None or sequence.request_inputs is None:
+            return sequence.pending
+        return self._images.ready_until(sequence) - sequence.computed
+
+    def _chunk_width(self, sequence: Sequence, budget: Budget) -> int:
+        """An image whose tokens see each other is read whole: as a step's first chunk, whatever it costs."""
+        start, wanted = sequence.computed, self._readable_tokens(sequence)
+        if not wanted:
+            return 0
+        is_first_chunk = budget.least > 0
+        width = budget.take(start, wanted, scored=sequence.score_from is not None)
+        image = sequence.request_inputs and sequence.request_inputs.indivisible_at(start + width)
+        if not image:
+            return width
+        if image.start > start:
+            return image.start - start
+        return image.stop - start if is_first_chunk else 0
 
     def _uncached_tokens(self, sequence: Sequence) -> int:
         """The tokens that are left to compute for it."""
@@ -254,6 +288,8 @@ class Scheduler:
         self._idle.pop(sequence, None)
         self.tables.rewind(sequence, 0)
         self._private.forget(sequence.key)
+        if self._images is not None:
+            self._images.forget(sequence)
 
     def _follow_rope(self, sequence: Sequence) -> None:
         """Past LongRoPE's switch every key is rotated differently, so nothing computed before holds."""
@@ -294,9 +330,7 @@ class Scheduler:
         start, stop, tokens = sequence.computed, sequence.computed + width, sequence.tokens
         outputs = max(0, stop - max(start, sequence.first_output)) + len(drafts)
         states = self.tables.states.plan(sequence, stop) if self._has_states else None
-        request_inputs = sequence.request_inputs
-        if request_inputs is not None:
-            request_inputs = request_inputs.between(start, stop + len(drafts))
+        request_inputs = sequence.request_inputs and self._span_inputs(sequence, start, stop)
         return Span(
             sequence.key,
             start,
@@ -309,3 +343,16 @@ class Scheduler:
             request_inputs,
             sequence.wants_hidden_states,
         )
+
+    def _span_inputs(self, sequence: Sequence, start: int, stop: int) -> RequestInputs:
+        """Each of the images that the span touches has the rows that it reads."""
+        assert sequence.request_inputs is not None
+        inputs = sequence.request_inputs.between(start, stop)
+        if not inputs.embeddings:
+            return inputs
+        assert self._images is not None
+        runs = []
+        for run in inputs.embeddings:
+            rows = self._images.rows(sequence, run)[run.within(start, stop)]
+            runs.append(replace(run, image=None, rows=rows))
+        return replace(inputs, embeddings=tuple(runs))

@@ -38,6 +38,7 @@ def plan_draft(
         model_dir=options.model_dir,
         trust_remote_code=options.trust_remote_code,
         dtype=options.dtype,
+        vision="off",
         device_map={"": device},
         gpu_memory_utilization=1.0,
         max_num_seqs=min(options.max_num_seqs, _MOST_STREAMS),

@@ -15,6 +15,7 @@ from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
 from runner.kernels.top_filter import TopFilter, reference_top_filter
+from runner.model.vision.tower import Tower
 from runner.status import ModelInfo
 
 
@@ -93,6 +94,7 @@ class ServedModel:
     top_filter: TopFilter = reference_top_filter  # for top-k and top-p on a device
     lost: Future[str | None] | None = None  # Gets a reason if the executor dies, even between steps.
     draft: "ServedModel | None" = None
+    tower: Tower | None = None  # if it takes images
     pooler: Pooler | None = None  # if it embeds or reranks
 
     @property

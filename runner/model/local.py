@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from runner.model.rope import RopeGroups, steer_rope
 from runner.model.step_limits import StepLimits, step_limits
 from runner.model.tasks import with_tasks
 from runner.model.tuning import TunedModel, take_probe, tune
+from runner.model.vision.loading import TowerLoading
 from runner.model.weights.network import load_network, resident_bytes
 from runner.options import LoadOptions
 from runner.params import advised_sampling
@@ -46,8 +48,14 @@ _TORCH_THREADS = torch.get_num_threads()
 class Peers:
     """The ranks that hold the rest of a split model. A whole model has none, so here is nothing."""
 
+    is_first = True  # Only that rank holds a vision tower.
+
     def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
         """The weights have been read, and the model is still untouched."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Inside the block, a pass is that of the whole model."""
+        return nullcontext()
 
     def settle(
         self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
@@ -91,15 +99,21 @@ def load_planned(
         encoder = serve_encoder(model, network, checkpoint, load_plan, options, threads)
         _log_summary(encoder.info, load_plan.context)
         return with_tasks(encoder, checkpoint, options)
-    with Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact():
+    exact_products = Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact
+    vision = TowerLoading(load_plan, options, reads_tower=peers.is_first)
+    with exact_products():
         peers.meet(network, partial(take_probe, network, load_plan, options))
+        with peers.together():
+            vision.take_probe(network)
         tuned = tune(network, load_plan, options, threads)
     rope = steer_rope(network, load_plan.context)
     top_filter = choose_top_filter(account.gpus, tuned.probe.vocab_size, options)
 
     limits = step_limits(options, on_gpu=bool(account.gpus))
-    layout, graphs = _fit_cache(tuned, load_plan, options, limits, account)
+    layout, graphs = _fit_cache(tuned, load_plan, options, limits, account, vision)
     tuned, layout, graphs = peers.settle(tuned, layout, graphs)
+    with exact_products():
+        vision.check(tuned)
     sequences = min(limits.sequences, layout.seats or limits.sequences)
     context = layout.longest(load_plan.context)
     executor = tuned.executor(layout, Buckets(graphs, sequences, context) if graphs else None)
@@ -117,7 +131,7 @@ def load_planned(
         kernels=tuple(kernels),
         paged=isinstance(tuned.backend, PagedBackend),
         vocab_size=tuned.probe.vocab_size,
-        weight_bytes=resident_bytes(network),
+        weight_bytes=resident_bytes(network) + vision.weight_bytes,
         cache_bytes=cache_bytes(tuned.backend, load_plan, layout),
         cache_tokens=layout.tokens(context),
         block_size=options.block_size,
@@ -125,6 +139,7 @@ def load_planned(
         max_num_seqs=sequences,
         max_num_batched_tokens=limits.tokens,
         sampling_defaults=advised_sampling(checkpoint.generation),
+        vision=vision.tower is not None,
     )
     _log_summary(info, load_plan.context)
 
@@ -142,6 +157,7 @@ def load_planned(
         checkpoint.files,
         rope_switch,
         top_filter,
+        tower=vision.tower,
     )
     return with_tasks(served, checkpoint, options)
 
@@ -158,14 +174,35 @@ def with_draft(served: ServedModel, plan: DraftPlan) -> ServedModel:
 
 
 def _fit_cache(
-    tuned: TunedModel, load_plan: LoadPlan, options: LoadOptions, limits: StepLimits, account: GpuAccount
+    tuned: TunedModel,
+    load_plan: LoadPlan,
+    options: LoadOptions,
+    limits: StepLimits,
+    account: GpuAccount,
+    vision: TowerLoading,
 ) -> tuple[CacheLayout, GraphLimits | None]:
-    """The largest cache that fits beside the graphs, and which steps those replay."""
-    backend, context = tuned.backend, load_plan.context
-    rooms = cpu_room(load_plan, resident_bytes(tuned.model), options)
-    if not account.gpus:
-        return cache_layout(backend, load_plan, rooms, limits, options), None
+    """The largest cache that fits beside the graphs and the tower, and which steps the graphs replay."""
+    if load_plan.tower is not None:  # An image that cannot be cut may overfill a step.
+        limits = replace(limits, tokens=max(limits.tokens, load_plan.tower.indivisible_tokens))
+    gpu_rooms, graphs = _rehearse(tuned, load_plan, limits, account) if account.gpus else ({}, None)
+    weight_bytes = resident_bytes(tuned.model)
 
+    def layout_without(tower_bytes: int) -> CacheLayout:
+        if gpu_rooms:
+            rooms = cpu_room(load_plan, weight_bytes, options) | gpu_rooms
+            rooms[vision.device] -= tower_bytes
+        else:
+            rooms = cpu_room(load_plan, weight_bytes + tower_bytes, options)
+        return cache_layout(tuned.backend, load_plan, rooms, limits, options)
+
+    return vision.load(tuned, layout_without), graphs
+
+
+def _rehearse(
+    tuned: TunedModel, load_plan: LoadPlan, limits: StepLimits, account: GpuAccount
+) -> tuple[dict[torch.device, int], GraphLimits | None]:
+    """What each GPU has left beside the largest step and the graphs, and which steps those replay."""
+    backend, context = tuned.backend, load_plan.context
     small = backend.probe_layout(tuned.probe)
     graphs = None
     if isinstance(backend, PagedBackend):
@@ -180,9 +217,8 @@ def _fit_cache(
         plan = largest_plan(limits, min(context, limits.tokens), small, resumes=False)
     # All graphs share the memory of the largest, so those alone are recorded here.
     sample = tuned.executor(small, Buckets(graphs, limits.sequences, context).largest() if graphs else None)
-    rooms |= cache_rooms(sample, plan, account)
-    graphs = sample.buckets.limits if isinstance(sample, GraphExecutor) else None
-    return cache_layout(backend, load_plan, rooms, limits, options), graphs
+    rooms = cache_rooms(sample, plan, account)
+    return rooms, sample.buckets.limits if isinstance(sample, GraphExecutor) else None
 
 
 def _log_summary(info: ModelInfo, wanted_context: int) -> None:

@@ -39,7 +39,7 @@ class Probe:
             for size in (length, max(3, length // 4))
         )
         self._block_size, self._blocks_each = block_size, -(-length // block_size)
-        self._tolerance = tolerance
+        self.tolerance = tolerance
         self._steps = probe_steps(long, short, self._blocks_each)
         self._long = long
         self._alone = [_own_logits(model, tokens) for tokens in (long, short)]
@@ -83,9 +83,9 @@ class Probe:
         expected = torch.cat([self._alone[span.key][span.end - span.outputs : span.end] for span in spans])
 
         def actual() -> Tensor:
-            return _centred(torch.cat([run(step).logits for step in steps]))
+            return centred(torch.cat([run(step).logits for step in steps]))
 
-        return mismatch(actual, _centred(expected), self._tolerance)
+        return mismatch(actual, centred(expected), self.tolerance)
 
     def _spans(self, executor: Executor, turn: int) -> list[Span]:
         if isinstance(executor, PagedExecutor):
@@ -126,7 +126,7 @@ def probe_steps(
     return steps
 
 
-def _centred(rows: Tensor) -> Tensor:
+def centred(rows: Tensor) -> Tensor:
     return rows.float() - rows.float().mean(1, keepdim=True)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from runner.engine.cache.hashes import hash_blocks
+from runner.engine.inputs import RequestInputs
 from runner.engine.sequence import Sequence as EngineSequence
 from runner.errors import InvalidRequestError
+from runner.images.reader import ImageReader
 from runner.model.interface import ServedModel
 from runner.model.tasks import require_task
 from runner.options import LoadOptions
@@ -33,6 +35,8 @@ class Preparer:
             eos_token_ids=model.eos_token_ids,
             chat_template=chat_template,
             max_grammar_bytes=options.max_grammar_bytes,
+            images=ImageReader(options) if model.tower else None,
+            image_format=model.tower.family if model.tower else None,
         )
         self._grammars = GrammarCompiler(
             model.tokenizer,
@@ -54,10 +58,10 @@ class Preparer:
         require_task(self._model.info, "generate")
         encoded = self.encoder.encode(prompt, params, cancelled=cancelled)
         recipe = self.recipe(encoded, params, cancelled)
-        request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt)
+        request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt, inputs=encoded.inputs)
         if not (cache_prompt and self._model.info.paged):
             return replace(request, cache_prompt=cache_prompt)
-        sequence = EngineSequence(encoded.token_ids, salt_bytes(cache_salt))
+        sequence = EngineSequence(encoded.token_ids, salt_bytes(cache_salt), request_inputs=encoded.inputs)
         size = self._model.info.block_size
         hash_blocks(sequence, len(sequence.tokens), size)
         return replace(request, _block_hashes={size: sequence.block_hashes})
@@ -95,13 +99,21 @@ class Preparer:
             grammar_source=self._checked_grammar(prompt, params, cancelled),
         )
 
-    def request(self, tokens: list[int], recipe: Recipe, *, cache_salt: str | None = None) -> Request:
+    def request(
+        self,
+        tokens: list[int],
+        recipe: Recipe,
+        *,
+        cache_salt: str | None = None,
+        inputs: RequestInputs | None = None,
+    ) -> Request:
         source = recipe.grammar_source
         grammar = None if source is None else self._grammars.compile(source)
         return Request(
             prompt_token_ids=tuple(tokens),
             cache_salt=cache_salt,
             _recipe=recipe,
+            _inputs=inputs,
             _rules=token_rules(self._model, recipe, tokens[: recipe.start], grammar),
         )
 

@@ -37,7 +37,12 @@ class Runtime:
         generates = "generate" in model.info.tasks
         if generates:
             calls, reasoning = self.preparer.encoder.template.describe()
-            info = replace(model.info, tool_call_format=calls, reasoning_format=reasoning)
+            info = replace(
+                model.info,
+                tool_call_format=calls,
+                reasoning_format=reasoning,
+                vision=self.preparer.encoder.takes_images,
+            )
             self.model = replace(model, info=info)
         self.engine = EngineClient(model, options)
         self._pooling_backlog: set[object] = set()
@@ -46,6 +51,8 @@ class Runtime:
             loop = self.engine.loop
             model.lost.add_done_callback(lambda lost: loop.fail(f"the engine has stopped: {lost.result()}"))
         try:
+            if options.vision == "on" and not self.model.info.vision:
+                raise ModelLoadError("VISION is on, but the chat template has no place for an image")
             if generates:
                 self._warm_up(has_promise=options.min_tokens_per_second is not None)
         except BaseException:
@@ -95,11 +102,13 @@ class Runtime:
         self.engine.submit((delivery.spec, delivery.channel) for delivery in deliveries)
 
     def close(self) -> None:
-        has_stopped = self.engine.loop.close()
+        has_stopped = self.engine.close()
         if not has_stopped:
             return  # A step that is stuck may still be using the weights.
         if self.model.draft is not None:
             self.model.draft.executor.close()
+        if self.model.tower is not None:
+            self.model.tower.close()
         self.model.executor.close()
 
     def _warm_up(self, *, has_promise: bool) -> None:

@@ -5,6 +5,7 @@ import weakref
 from torch import Tensor
 
 from runner.batching.messages import EngineRequest, PromptOutput
+from runner.engine.inputs import RequestInputs
 from runner.errors import StateError
 from runner.request import salt_bytes
 from runner.runtime.lease import Lease
@@ -36,9 +37,9 @@ class ContextCache:
     def closed(self) -> bool:
         return not self._finalizer.alive
 
-    def logits(self, tokens: list[int]) -> Tensor:
+    def logits(self, tokens: list[int], inputs: RequestInputs | None) -> Tensor:
         """Compute up to the end of `tokens`, and return the last one's logits."""
-        return self._evaluate(tokens, "logits")["logits"]
+        return self._evaluate(tokens, "logits", inputs)["logits"]
 
     def read(self, tokens: list[int]) -> dict[str, Tensor]:
         """Compute up to the end of `tokens`, and return their cache as the tensors of a saved state."""
@@ -55,6 +56,8 @@ class ContextCache:
     def close(self) -> None:
         self._finalizer()
 
-    def _evaluate(self, tokens: list[int], output: PromptOutput) -> dict[str, Tensor]:
-        request = EngineRequest(prompt=tuple(tokens), context=self.id, output=output)
+    def _evaluate(
+        self, tokens: list[int], output: PromptOutput, inputs: RequestInputs | None = None
+    ) -> dict[str, Tensor]:
+        request = EngineRequest(prompt=tuple(tokens), request_inputs=inputs, context=self.id, output=output)
         return self._lease.runtime.engine.evaluate(request)

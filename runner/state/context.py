@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Self, overload
@@ -11,6 +12,7 @@ from typing import Self, overload
 from torch import Tensor
 
 from runner.delivery.delivery import Delivery
+from runner.engine.inputs import RequestInputs
 from runner.errors import ContextBusyError, InvalidRequestError
 from runner.params import Prompt, SamplingParams
 from runner.replies import Chunk, Reply
@@ -64,14 +66,14 @@ class Context:
             if len(tokens) == held:
                 return
             try:
-                logits = self._cache.logits(tokens)
+                logits = self._cache.logits(tokens, encoded.inputs)
             except BaseException:
                 self._cache.truncate(held)
                 raise
             if self._drawn is not None and tokens[held:] == [self._drawn.token]:
                 self._extend_reply(self._drawn)
             else:
-                self._become(Snapshot(tokens, self._snapshot.cache_salt))
+                self._become(Snapshot(tokens, self._snapshot.cache_salt, inputs=encoded.inputs))
             self._logits = logits
 
     def sample(self, params: SamplingParams | None = None) -> int:
@@ -103,8 +105,8 @@ class Context:
         try:
             delivery = self._resumed(params) if prompt is None else None
             if delivery is None:
-                tokens, recipe = self._new_reply(prompt, params)
-                delivery = self._delivery(tokens, recipe)
+                encoded, recipe = self._new_reply(prompt, params)
+                delivery = self._delivery(encoded.token_ids, encoded.inputs, recipe)
             return self._start(delivery)
         except BaseException:
             self._busy.release()
@@ -128,6 +130,10 @@ class Context:
             held = len(self._snapshot.tokens)
             if not 0 <= length <= held:
                 raise InvalidRequestError(f"length must be from 0 to {held}, not {length}", "length")
+            for image in self._snapshot.images:
+                if image.start < length <= image.stop:
+                    cure = f"keep at most {image.start} tokens, or at least {image.stop + 1}"
+                    raise InvalidRequestError(f"length {length} ends inside an image; {cure}", "length")
             self._cache.truncate(length)
             self._become(self._snapshot.first(length))
 
@@ -194,24 +200,28 @@ class Context:
 
     def _next_logits(self) -> Tensor:
         if self._logits is None:
-            self._logits = self._cache.logits(self._encode(None).token_ids)
+            self._logits = self._cache.logits(self._encode(None).token_ids, self._snapshot.inputs)
         return self._logits
 
     def _encode(self, prompt: Prompt | None, params: SamplingParams | None = None) -> EncodedPrompt:
         """All the tokens that the context will hold once it has `prompt`."""
-        return self._lease.runtime.preparer.extend(self._snapshot.tokens, prompt, params)
+        encoded = self._lease.runtime.preparer.extend(self._snapshot.tokens, prompt, params)
+        return encoded if encoded.is_chat else replace(encoded, inputs=self._snapshot.inputs)
 
-    def _request(self, tokens: list[int], recipe: Recipe) -> Request:
-        return self._lease.runtime.preparer.request(tokens, recipe, cache_salt=self._snapshot.cache_salt)
+    def _request(self, tokens: list[int], recipe: Recipe, inputs: RequestInputs | None = None) -> Request:
+        preparer = self._lease.runtime.preparer
+        return preparer.request(tokens, recipe, cache_salt=self._snapshot.cache_salt, inputs=inputs)
 
-    def _new_reply(self, prompt: Prompt | None, params: SamplingParams | None) -> tuple[list[int], Recipe]:
+    def _new_reply(
+        self, prompt: Prompt | None, params: SamplingParams | None
+    ) -> tuple[EncodedPrompt, Recipe]:
         if params is None:
             latest = self._snapshot.recipe
             params = SamplingParams() if latest is None else latest.params
         if params.n != 1:
             raise InvalidRequestError("a context writes one reply at a time; fork() it for more", "n")
         encoded = self._encode(prompt, params)
-        return encoded.token_ids, self._lease.runtime.preparer.recipe(encoded, params).seeded()
+        return encoded, self._lease.runtime.preparer.recipe(encoded, params).seeded()
 
     def _latest_recipe(self, params: SamplingParams | None) -> Recipe | None:
         """That of the latest reply, unless there is none or `params` ask for another."""
@@ -243,8 +253,10 @@ class Context:
         else:
             self._sampler.advance(draw)
 
-    def _delivery(self, tokens: list[int], recipe: Recipe, earlier: Sequence[Draw] = ()) -> Delivery:
-        request = self._request(tokens, recipe)
+    def _delivery(
+        self, tokens: list[int], inputs: RequestInputs | None, recipe: Recipe, earlier: Sequence[Draw] = ()
+    ) -> Delivery:
+        request = self._request(tokens, recipe, inputs)
         return self._lease.runtime.delivery(request, recipe, context=self._cache.id, earlier=earlier)
 
     def _resumed(self, params: SamplingParams | None) -> Delivery | None:
@@ -252,16 +264,16 @@ class Context:
         recipe = self._latest_recipe(params)
         if recipe is None:
             return None
-        delivery = self._delivery(self._snapshot.tokens, recipe, self._snapshot.draws)
+        delivery = self._delivery(self._snapshot.tokens, self._snapshot.inputs, recipe, self._snapshot.draws)
         return delivery if delivery.replay() else None
 
     def _start(self, delivery: Delivery) -> Stream:
         (choice,) = delivery.choices
         tokens = list(delivery.request.prompt_token_ids)
         mus = [draw.mu for draw in choice.draws]  # of the tokens that were replayed
-        self._cache.truncate(_common_length(tokens, self._snapshot.tokens))
+        snapshot = Snapshot(tokens, self._snapshot.cache_salt, choice.recipe, mus, delivery.request._inputs)
+        self._cache.truncate(snapshot.common_length(self._snapshot))
         self._lease.submit(delivery)
-        snapshot = Snapshot(tokens, self._snapshot.cache_salt, choice.recipe, mus)
         self._become(snapshot)
 
         def on_chunk(chunk: Chunk) -> None:
@@ -276,10 +288,3 @@ class Context:
         stream = Stream(delivery, on_close, on_chunk)
         self._stream = weakref.ref(stream)
         return stream
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    for position, (ours, theirs) in enumerate(zip(first, second, strict=False)):
-        if ours != theirs:
-            return position
-    return min(len(first), len(second))

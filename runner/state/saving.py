@@ -8,6 +8,8 @@ from runner.state.snapshot import Snapshot
 
 
 def save(lease: Lease, snapshot: Snapshot, cache: ContextCache) -> bytes:
+    if snapshot.images:  # A file holds no pixels, from which a cache that is evicted could be computed again.
+        raise StateError("a state with images cannot be saved; keep the messages, and send them again")
     return file.encode(snapshot, cache.read(snapshot.tokens), lease.runtime.fingerprint)
 
 

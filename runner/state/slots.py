@@ -31,6 +31,7 @@ class _Followed:
             cache_salt=self.request.cache_salt,
             recipe=replace(recipe, params=replace(recipe.params, n=1)),
             mus=[draw.mu for draw in draws],
+            inputs=self.request._inputs,
         )
 
 
@@ -98,7 +99,7 @@ class Slot:
         """Forget the sequence, in the prefix cache too. Returns how many tokens it had."""
         snapshot, runtime = self._snapshot(), self._lease.runtime
         self._hold(Snapshot())
-        runtime.engine.contexts.uncache(snapshot.tokens, salt_bytes(snapshot.cache_salt))
+        runtime.engine.contexts.uncache(snapshot.tokens, salt_bytes(snapshot.cache_salt), snapshot.inputs)
         return len(snapshot.tokens)
 
     def _hold(self, held: _Followed | Snapshot, restored: ContextCache | None = None) -> None:

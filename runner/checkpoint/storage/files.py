@@ -21,6 +21,7 @@ POOLING_FILES = (
     "[0-9]*_*/config.json",
     *(f"[0-9]*_{module}/{name}" for module in ("Dense", "LayerNorm") for name in WEIGHTS),
 )
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 USUAL_GGUF = "Q4_K_M"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "*.tiktoken")
@@ -36,6 +37,7 @@ _SETTINGS = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     *POOLING_FILES,
+    *IMAGE_PROCESSOR_FILES,
 )
 _GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _GGUF_DRAFTS = ("mtp", "eagle3", "dflash", "dspark")  # for speculative decoding

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -204,6 +205,13 @@ class NativeDecoder:
             _agree({(matrix.inputs, matrix.outputs), (stack.inputs, stack.outputs)})
             matrix.native.lora = ctypes.pointer(native_lora(stack))
         return NativeDecoder(self._layers, self._all_reduce_residual)  # Its structs hold copies of theirs.
+
+    @cached_property
+    def first_and_rest(self) -> tuple["NativeDecoder", "NativeDecoder | None"]:
+        """The same layers as two calls, for a step that must do something after the first."""
+        first, *others = self._layers
+        rest = NativeDecoder(others, self._all_reduce_residual) if others else None
+        return NativeDecoder([first], self._all_reduce_residual), rest
 
     def __call__(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, caches: Caches, wanted: Tensor | None = None

@@ -25,6 +25,7 @@ class Footprint:
     last: dict[str, int]  # the final norm and the head
     token_bytes: int  # of cache, for one token in one layer
     vocab_size: int
+    tower_bytes: int = 0  # a vision tower's weights and activations, on the first device
 
     @property
     def weight_bytes(self) -> int:

@@ -105,6 +105,7 @@ def _fill(footprint: Footprint, rooms: Mapping[int, int], kept: int, tokens: int
     # An offloaded layer still executes on the first GPU: its cache is there, and its weights visit.
     visitor = max((layer.size for layer in offloaded), default=0)
     left[gpus[0]] -= sum(footprint.first.values()) + len(offloaded) * cache + visitor
+    left[gpus[0]] -= footprint.tower_bytes
     left[gpus[-1]] -= sum(footprint.last.values())
     if min(left.values()) < 0:
         return {}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from runner.model.memory.footprint import Footprint, measure_footprint
 from runner.model.memory.placement import fewest_gpus, fits_on_gpus, plan_device_map
 from runner.model.precision import Precision, arithmetic_dtype, quantization_at_load
 from runner.model.rope import stretched_context
+from runner.model.vision.plan import TowerPlan, plan_tower
+from runner.model.vision.room import has_room_on_gpus
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
 
@@ -37,12 +39,13 @@ class LoadPlan:
     device_map: Mapping[str, Device]
     context: int  # before it is fitted to the cache
     native_cpu: bool  # whether native CPU kernels will run it
+    tower: TowerPlan | None = None
 
 
 def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | None = None) -> LoadPlan:
     """Raises ModelLoadError if it cannot fit beside a draft's `reserved` bytes, or its files lack a part."""
     offered = memory_budgets(options, reserved=reserved)
-    load_plan = _plan(checkpoint, options, offered, reserved)
+    load_plan = _plan_with_tower(checkpoint, options, offered, reserved)
     if idle := [gpu for gpu in gpus_of(offered) if gpu not in {*load_plan.budgets, *(reserved or ())}]:
         logger.info(
             "Leaving %s idle. For a larger cache set PIPELINE_PARALLEL_SIZE=%d; for more speed run another "
@@ -65,8 +68,27 @@ def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | 
     return load_plan
 
 
-def _plan(
+def _plan_with_tower(
     checkpoint: Checkpoint, options: LoadOptions, budgets: Budgets, reserved: Budgets | None
+) -> LoadPlan:
+    alone = _plan(checkpoint, options, budgets, reserved)
+    tower = plan_tower(checkpoint, alone.packing.target, alone.context, options)
+    if tower is None or not gpus_of(budgets) or options.device_map:
+        return replace(alone, tower=tower)  # It cannot move a layer. The cache is sized around it later.
+    if not has_room_on_gpus(tower, alone.footprint, budgets, options):
+        return alone
+    beside = _plan(checkpoint, options, budgets, reserved, tower.size)
+    if beside.precision != alone.precision:  # It has brought in an older card.
+        tower = plan_tower(checkpoint, beside.packing.target, beside.context, options)
+    return replace(beside, tower=tower)
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    budgets: Budgets,
+    reserved: Budgets | None,
+    tower_bytes: int = 0,
 ) -> LoadPlan:
     skeleton, config, stored = checkpoint.skeleton, checkpoint.skeleton.config, checkpoint.scheme.name
     gpus = gpus_of(budgets)
@@ -85,7 +107,7 @@ def _plan(
     if stored != "none":
         precision = Precision(arithmetic, stored, is_stored_quantised=True)
     packing = plan_packing(checkpoint, target)
-    footprint = measure_footprint(skeleton, packing.sizes, arithmetic)
+    footprint = replace(measure_footprint(skeleton, packing.sizes, arithmetic), tower_bytes=tower_bytes)
     context = _context(checkpoint, options.max_model_len)
 
     least = min(context, _USUAL_CONTEXT)
@@ -98,7 +120,7 @@ def _plan(
             footprint, budgets, ample, len(gpus) if is_named else options.pipeline_parallel_size
         )
         if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
-            return _plan(checkpoint, options, fewest, reserved)
+            return _plan(checkpoint, options, fewest, reserved, tower_bytes)
         if not options.max_memory and not fits_on_gpus(footprint, budgets, least):
             budgets = memory_budgets(options, TIGHT_SHARE, reserved)
     device_map = options.device_map or plan_device_map(footprint, budgets, least, precision.how_to_shrink)

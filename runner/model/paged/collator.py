@@ -3,7 +3,7 @@
 A CUDA graph replays from those addresses, so a step can be padded to the shape that a graph was recorded for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout, Table
+from runner.engine.inputs import Bidirectional
 from runner.engine.plan import Span
 from runner.kernels.paged import AttentionBatch, PromptChunk
 from runner.kernels.recurrent import NO_SLOT, StateBatch
@@ -53,6 +54,10 @@ class StepInputs:
     output_rows: Tensor  # [outputs] int64: the tokens whose logits are wanted
     batches: Sequence[AttentionBatch]  # one for each group of layers
     states: StateBatch | None
+    # For a step with images.
+    deepstack: Sequence[Callable[[Tensor], Tensor]] = ()  # each adds to the output of one of the first layers
+    bidirectional: Bidirectional = "none"  # the layers that take `last_seen`
+    last_seen: Tensor | None = None  # as in `AttentionBatch`
 
 
 class _Fields(NamedTuple):

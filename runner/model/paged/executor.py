@@ -16,7 +16,7 @@ from runner.model.interface import StepOutput
 from runner.model.layers.handover import rows_device
 from runner.model.paged.cache import KVCache
 from runner.model.paged.collator import Collator, StepInputs, StepShape, prompt_chunks
-from runner.model.paged.request_inputs import apply_request_inputs
+from runner.model.paged.request_inputs import apply_embeddings, has_embeddings
 from runner.model.paged.step import PagedStep
 from runner.model.passes import callers_own, computing, filled_in, input_device
 
@@ -43,7 +43,8 @@ class PagedExecutor:
             collator.write(spans, shape)
             chunks = prompt_chunks(spans)
             inputs = {device: collator.inputs(shape, device, chunks) for device in self.devices}
-            inputs[self.device] = apply_request_inputs(self.model, spans, inputs[self.device], undo)
+            if has_embeddings(spans):
+                inputs = apply_embeddings(self.model, spans, inputs, undo)
             hidden_states: list[Tensor] = []
             if wants_hidden_states(spans):
                 undo.enter_context(self.watching_hidden_states(hidden_states.append))

@@ -1,6 +1,7 @@
 """What the ranks must agree on while they load, and the probe that they pass together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,7 @@ class Agreement(Peers):
 
     def __init__(self, link: Link, shard: Shard, load_plan: LoadPlan, options: LoadOptions) -> None:
         self._link, self._shard, self._plan = link, shard, load_plan
+        self.is_first = link.rank == 0
         self._timeout = options.step_timeout_seconds + _SPARE_SECONDS
         self._collectives_of_a_pass: list[Collective] = []
         link.timeout = _LOAD_SECONDS
@@ -50,6 +52,7 @@ class Agreement(Peers):
                 "DTYPE or QUANTIZATION": str(load_plan.precision),
                 "MAX_MODEL_LEN": load_plan.context,
                 "HF_OVERRIDES": options.hf_overrides,
+                "VISION": load_plan.tower is not None,
                 "BLOCK_SIZE": options.block_size,
                 "MAX_NUM_SEQS": options.max_num_seqs,
                 "MAX_NUM_BATCHED_TOKENS": options.max_num_batched_tokens,
@@ -60,11 +63,16 @@ class Agreement(Peers):
     def meet(self, model: Any, make_probe: Callable[[], Probe]) -> None:
         self.collectives.attach(model, self._shard.styles)
         self._link.barrier()
-        self.collectives.are_joined = True
-        self._probe = make_probe()
-        self.collectives.are_joined = False
+        with self.together():
+            self._probe = make_probe()
         if self.collectives.uncalled:
             raise ModelLoadError(f"the model does not call {min(self.collectives.uncalled)} as a module")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self.collectives.are_joined = True
+        yield
+        self.collectives.are_joined = False
 
     def settle(
         self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None

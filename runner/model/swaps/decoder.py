@@ -34,6 +34,8 @@ _ENDS = (".o_proj", ".out_proj", ".down_proj", ".experts")
 class FusedLayers(nn.Module):
     """Stands in the model's list of layers as its only entry."""
 
+    adds_deepstack = True  # since no hook can come between its layers
+
     def __init__(self, layers: nn.ModuleList, decoder: NativeDecoder) -> None:
         super().__init__()
         self.layers = layers
@@ -48,7 +50,15 @@ class FusedLayers(nn.Module):
         wanted_rows: Tensor | None = None,
         **__: Any,
     ) -> Tensor:
-        return self._decoder(hidden, *position_embeddings, _caches(paged_step), wanted_rows)
+        (inputs,), caches = paged_step.inputs.values(), _caches(paged_step)
+        decoder = self._decoder
+        for add_features in inputs.deepstack:
+            first, rest = decoder.first_and_rest
+            hidden = add_features(first(hidden, *position_embeddings, caches))
+            if rest is None:
+                return hidden
+            decoder = rest
+        return decoder(hidden, *position_embeddings, caches, wanted_rows)
 
 
 def fuse_layers(model: Any, library: Library, undo: ExitStack, cache: KVCache) -> bool:

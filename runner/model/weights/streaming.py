@@ -16,7 +16,7 @@ from torch import Tensor
 from runner.checkpoint.formats.coded import Coded, Source
 from runner.checkpoint.formats.renaming import converts, is_converter
 from runner.checkpoint.matching import Converted
-from runner.checkpoint.vision import drop_towers
+from runner.checkpoint.vision import has_tower, keep_same_parts
 from runner.kernels.matrix import Matrix
 from runner.kernels.weights import Weights
 from runner.model.resources import size_text
@@ -69,7 +69,8 @@ class WeightStream:
 
     def prepare(self, model: Any) -> None:
         """Make the empty model like the skeleton, whose shapes may be those of one rank's shard."""
-        drop_towers(model)
+        if has_tower(model.config):
+            keep_same_parts(model, self._skeleton)
         for name, _ in list(model.named_children()):
             if getattr(self._skeleton, name) is None:
                 setattr(model, name, None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+from runner.engine.inputs import RequestInputs
 from runner.errors import InvalidRequestError
 from runner.images.reader import ImageReader, InputImage
 from runner.options import LoadOptions
@@ -15,6 +16,7 @@ from runner.sampling.grammar import GrammarSource
 from runner.text.prompt.chat import ChatWriter
 from runner.text.prompt.control_tokens import MARK
 from runner.text.prompt.infill import InfillWriter
+from runner.text.prompt.placeholders import ImageFormat, expand_placeholders, place_embeddings
 from runner.text.prompt.template import ChatTemplate
 from runner.text.reply.format import ReplyFormat
 from runner.text.vocabulary import vocabulary_of
@@ -34,7 +36,8 @@ class EncodedPrompt:
     grammar: GrammarSource | None = None  # of a chat's whole reply
     grammar_is_optional: bool = False  # the request is served without it, if it cannot be compiled
     stop_token_ids: tuple[int, ...] = ()  # besides those of the request and the model
-    images: tuple[InputImage, ...] = ()  # For each, in order, the ids hold the template's placeholder.
+    images: tuple[InputImage, ...] = ()  # of the messages, in order
+    inputs: RequestInputs | None = None  # where their features go among the ids
 
 
 class PromptEncoder:
@@ -50,6 +53,7 @@ class PromptEncoder:
         chat_template: str | None = None,
         max_grammar_bytes: int = LoadOptions.max_grammar_bytes,
         images: ImageReader | None = None,  # None for a model that reads only text
+        image_format: ImageFormat | None = None,  # None leaves each image one placeholder
     ) -> None:
         self._vocabulary = vocabulary_of(tokenizer)
         self._vocab_size = vocab_size
@@ -58,6 +62,8 @@ class PromptEncoder:
         if images is not None and not self.template.image_placeholder:
             logger.warning("The chat template has no place for an image, so the model reads only text")
             images = None
+        self.takes_images = images is not None
+        self._image_format = image_format
         self._writer = ChatWriter(self.template, self._vocabulary, max_grammar_bytes, images)
         self._infills = InfillWriter(self._vocabulary)
         # A tokenizer.json may ask for either, and a prompt must never be cut or padded silently.
@@ -107,21 +113,33 @@ class PromptEncoder:
             written = self._writer.write(chat, params, cancelled)
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply", "messages") from None
-        text = self._bounded(written.text, "messages", keep)
-        add_special_tokens = self.template.is_plain  # it writes no BOS, so the tokenizer must
-        if MARK in text:
-            ids = self._writer.controls.encode(text, add_special_tokens=add_special_tokens)
+        form, inputs = self._image_format, None
+        if written.images and form is not None:
+            layouts = [form.layout(image.size) for image in written.images]
+            ids = self._chat_ids(expand_placeholders(written.text, layouts, form), keep)
+            ids, runs = place_embeddings(ids, written.images, layouts, form, is_truncated=keep is not None)
+            inputs = RequestInputs(runs) if runs else None
         else:
-            ids = self._ids(text, add_special_tokens)
+            ids = self._chat_ids(written.text, keep)
         return EncodedPrompt(
-            self._checked(ids, "messages", keep),
+            ids,
             is_chat=True,
             continues=bool(chat.continue_final_message),
             reply_format=written.reply_format,
             grammar=written.grammar,
             grammar_is_optional=written.grammar_is_optional,
             images=written.images,
+            inputs=inputs,
         )
+
+    def _chat_ids(self, text: str, keep: int | None) -> list[int]:
+        text = self._bounded(text, "messages", keep)
+        add_special_tokens = self.template.is_plain  # it writes no BOS, so the tokenizer must
+        if MARK in text:
+            ids = self._writer.controls.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            ids = self._ids(text, add_special_tokens)
+        return self._checked(ids, "messages", keep)
 
     def _bounded(self, text: str, field: str, keep: int | None) -> str:
         """The text, made safe to tokenise whole: one far past the context is refused, or loses its start."""

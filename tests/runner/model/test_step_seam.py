@@ -18,11 +18,26 @@ SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "m
 PROMPT, CROWD = random_tokens(70), [random_tokens(length, seed=length) for length in (3, 20, 45)]
 
 
+class ReadyFeatures:
+    """Here an image is its own features."""
+
+    def ready_until(self, sequence):
+        return len(sequence.tokens)
+
+    def rows(self, sequence, run):
+        return run.image[:, None]
+
+    def release(self, sequence):
+        pass
+
+    forget = release
+
+
 class Engine:
     def __init__(self, served):
         self.executor = served.executor
         pacer = Pacer(StepCost(), served.executor.meter, served.info.max_num_batched_tokens)
-        self.scheduler = Scheduler(BlockTables(served.layout), pacer, max_sequences=4)
+        self.scheduler = Scheduler(BlockTables(served.layout), pacer, max_sequences=4, images=ReadyFeatures())
 
     def read(self, *sequences):
         """Each sequence's last logits, and its last hidden state if that step had any."""
@@ -72,13 +87,13 @@ def test_a_prompts_last_hidden_state_is_that_of_transformers_alone_and_in_a_crow
 
 def picture(start, seed, rotary_offsets=None):
     rows = torch.randn((24, 64), generator=torch.Generator().manual_seed(seed))
-    return Embeddings(start, rows, bytes([seed]), rotary_offsets)
+    return Embeddings(start + np.arange(24), bytes([seed]), rotary_offsets, image=rows)
 
 
 def own_logits(own, runs, position_ids=None):
     embeddings = own.get_input_embeddings()(torch.tensor([PROMPT]))
     for run in runs:
-        embeddings[0, run.start : run.stop] = run.rows
+        embeddings[0, run.start : run.stop] = run.image
     mask = torch.ones(1, len(PROMPT))  # or transformers would take a repeated position for another sequence
     output = own(inputs_embeds=embeddings, position_ids=position_ids, attention_mask=mask, use_cache=False)
     return output.logits[0, -1]

@@ -69,6 +69,11 @@ def read_settings(metadata: Mapping[str, Any], tensors: Tensors) -> Settings:
 
 
 def require_architecture(architecture: str) -> None:
+    if architecture == "clip":
+        raise ModelLoadError(
+            "this GGUF file is a vision tower (mmproj), which is not supported; "
+            "name the model's own file for text, or a copy in safetensors for images"
+        )
     known = sorted({*_ARCHITECTURES, *GGUF_CONFIG_ARCHS})
     if architecture not in known:
         raise ModelLoadError(

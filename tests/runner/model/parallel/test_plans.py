@@ -44,20 +44,17 @@ def chunk(start, stop, inputs):
     return Span.of(0, [0] * 300, start, stop, range(20), outputs=0)._replace(request_inputs=inputs)
 
 
-@pytest.mark.parametrize(("start", "stop"), [(0, 10), (0, 60), (60, 70), (240, 260), (260, 261), (0, 300)])
-def test_a_span_sends_the_embeddings_that_it_reads_and_no_others(start, stop):
-    rows = torch.randn(200, 1024, dtype=torch.bfloat16)
-    offsets = np.indices((1, 10, 20)).reshape(3, 200)[:, ::-1]  # the largest first, where it is not sent
-    inputs = RequestInputs((Embeddings(50, rows, b"picture", offsets),), rotary_shift=-3)
-    data = PlanCodec().encode([chunk(start, stop, inputs)])
+def test_a_span_sends_its_features_with_their_rotary_positions():
+    rows = torch.randn(200, 1, 1024, dtype=torch.bfloat16)[10:20]
+    offsets = np.indices((1, 10, 20), np.int32).reshape(3, 200)
+    run = Embeddings(np.arange(50, 250), b"picture", offsets, rows=rows)
+    inputs = RequestInputs((run,), rotary_shift=-3)
+    data = PlanCodec().encode([chunk(60, 70, inputs)])
     arrived = PlanCodec().decode(data)[0].request_inputs
 
-    assert (arrived.rotary_positions(start, stop) == inputs.rotary_positions(start, stop)).all()
-    read = slice(max(0, start - 50), max(0, stop - 50))
-    assert [run.rows[read].tolist() for run in arrived.embeddings] == [rows[read].tolist()] * bool(
-        len(rows[read])
-    )
-    assert rows[read].nbytes < len(data) < rows[read].nbytes + offsets.nbytes + 1500
+    assert (arrived.rotary_positions(60, 70) == inputs.rotary_positions(60, 70)).all()
+    assert arrived.embeddings[0].rows.equal(rows)
+    assert len(data) < rows.nbytes + offsets.nbytes + run.positions.nbytes + 1500
 
 
 @dataclass(frozen=True, eq=False)

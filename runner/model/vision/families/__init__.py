@@ -1,0 +1,1 @@
+"""What differs between the families of models that can see. Each has a module."""
