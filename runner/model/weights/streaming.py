@@ -21,7 +21,7 @@ from runner.kernels.matrix import Matrix
 from runner.kernels.weights import Weights
 from runner.model.resources import size_text
 from runner.model.weights.packing import MatrixShape, Packing
-from runner.model.weights.transformers_loader import LazyTensor, from_pretrained
+from runner.model.weights.transformers_loader import UnreadTensor, from_pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class WeightStream:
             sources |= {key: (name, source) for key, source in parts.items()}
         self._progress = _Progress(sum(source.nbytes for _, source in sources.values()))
         state = {
-            key: LazyTensor(partial(self._read, name, source)) for key, (name, source) in sources.items()
+            key: UnreadTensor(partial(self._read, name, source)) for key, (name, source) in sources.items()
         }
         try:
             return from_pretrained(self._skeleton, None, self, state_dict=state, **settings)

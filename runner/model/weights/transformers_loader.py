@@ -30,12 +30,12 @@ class LoadingHooks(Protocol):
 
 
 @dataclass(frozen=True)
-class LazyTensor:
+class UnreadTensor:
     """For a `state_dict`: the loader calls `entry[...].to(device=..., dtype=...)` when its turn comes."""
 
     to: Callable[..., Any]
 
-    def __getitem__(self, index: object) -> "LazyTensor":
+    def __getitem__(self, index: object) -> "UnreadTensor":
         return self
 
 
