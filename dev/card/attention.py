@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from dev.card.stand_ins import stands_in
-from runner.kernels.paged import RmsNorm, Rotation
+from runner.kernels.layer_cache import read_positions, write_slots
+from runner.kernels.paged import LayerCache, RmsNorm, Rotation
 
 
 @stands_in
@@ -17,8 +18,8 @@ def store(
         rotation = Rotation(others["cos"], others["sin"], _norm("q", others), _norm("k", others))
         query, key = rotation.apply(others["query"], key)
         others["rotated_query"].copy_(query)
-    blocks, offsets = slot_mapping // key_cache.shape[2], slot_mapping % key_cache.shape[2]
-    key_cache[blocks, :, offsets], value_cache[blocks, :, offsets] = key, value
+    cache = LayerCache(key_cache, value_cache, others["LATENT"], others["scales"])
+    write_slots(cache, slot_mapping, key, value)
     others["schedule"][0] = others["skip_from"]  # all that the stand-in for `attend` needs of a schedule
 
 
@@ -45,7 +46,8 @@ def attend(
     **fixed: Any,
 ) -> None:
     """Writes the whole result, however the launch is split, which leaves `combine` nothing to do."""
-    size, widths = key_cache.shape[2], query_starts.diff()
+    cache = LayerCache(key_cache, value_cache, fixed["LATENT"], fixed["scales"])
+    widths = query_starts.diff()
     for width in widths.unique().tolist():
         if not 0 < width < schedule[0]:
             continue
@@ -54,10 +56,10 @@ def attend(
         columns, own = torch.arange(int(lengths.max())), lengths - width + torch.arange(width)
         first = own - own % window if fixed["CHUNKED"] else own + 1 - window
         written = columns.minimum(lengths - 1).maximum(first[:, :1])  # other slots may hold NaN
-        slots = block_tables[rows].gather(1, written // size), slice(None), written % size
+        keys, values = read_positions(cache, block_tables[rows], written, torch.float32)
         tokens = query_starts[rows, None] + torch.arange(width)
         queries = query[tokens].float().unflatten(2, (key_cache.shape[1], -1))
-        scores = torch.einsum("rqhgd,rphd->rhgqp", queries, key_cache[slots].float()) * scale
+        scores = torch.einsum("rqhgd,rphd->rhgqp", queries, keys) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         unseen = (columns < first[..., None]) | (columns > own[..., None])
@@ -65,7 +67,7 @@ def attend(
         weights = scores.softmax(-1)
         if fixed["SINKS"]:
             weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[1:3], 1, 1)).sigmoid()
-        mixed = torch.einsum("rhgqp,rphd->rqhgd", weights, value_cache[slots].float())
+        mixed = torch.einsum("rhgqp,rphd->rqhgd", weights, values)
         output[tokens] = mixed.flatten(2, 3).to(output.dtype)
 
 
@@ -79,9 +81,10 @@ def gather_cache(
     key_cache: Tensor, value_cache: Tensor, block_table: Tensor, keys: Tensor, values: Tensor, **sizes: Any
 ) -> None:
     positions = (sizes["start"] + torch.arange(sizes["length"])).clamp(max=sizes["last_position"])
-    slots = block_table[positions // key_cache.shape[2]], slice(None), positions % key_cache.shape[2]
-    keys.copy_(key_cache[slots])
-    values.copy_(value_cache[slots])
+    cache = LayerCache(key_cache, value_cache, scales=sizes["scales"])
+    cached_keys, cached_values = read_positions(cache, block_table[None], positions[None], keys.dtype)
+    keys.copy_(cached_keys[0])
+    values.copy_(cached_values[0])
 
 
 @stands_in

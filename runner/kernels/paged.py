@@ -31,6 +31,8 @@ class LayerCache:
     keys: Tensor  # [blocks, kv_heads, block_size, key_dim]
     values: Tensor  # [blocks, kv_heads, block_size, value_dim]
     latent: bool = False  # `values` is a view of `keys`
+    # If those are int8 codes, the key's scale and the value's: [blocks, kv_heads, block_size, 2] float32.
+    scales: Tensor | None = None
 
 
 class PromptChunk(NamedTuple):
@@ -125,7 +127,10 @@ class PagedAttention(Protocol):
         scoring: Scoring,
         rotation: Rotation | None = None,
     ) -> Tensor:  # [tokens, heads, value_dim]
-        """Write `key` and `value` to the cache, then attend."""
+        """Write `key` and `value` to the cache, then attend to what it holds.
+
+        So 8 bits round a step's own tokens as they do earlier ones, and chunking changes nothing.
+        """
 
 
 class ChunkAttention(Protocol):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from runner.kernels.layer_cache import read_positions, write_slots
 from runner.kernels.paged import AttentionBatch, ChunkChoice, HeadShape, LayerCache, Rotation, Scoring
 
 # The most positions gathered for one group of decoding sequences; it bounds the temporary copy.
@@ -37,10 +38,7 @@ class ReferenceAttention:
     ) -> Tensor:
         if rotation is not None:
             query, key = rotation.apply(query, key)
-        block_size = cache.keys.shape[2]
-        blocks, offsets = batch.slot_mapping // block_size, batch.slot_mapping % block_size
-        cache.keys[blocks, :, offsets] = key
-        cache.values[blocks, :, offsets] = value
+        write_slots(cache, batch.slot_mapping, key, value)
 
         output = query.new_empty((*query.shape[:2], value.shape[2]))
         oldest = _first_seen(batch.context_lens - batch.query_starts.diff(), scoring)
@@ -87,7 +85,8 @@ def _attend_cached(
     own = ends - width + torch.arange(width, device=query.device)  # [rows, queries]
     seen = _first_seen(own[:, :1], scoring) + torch.arange(most_seen, device=query.device)
     # Past its end a sequence repeats its last slot: the next may hold NaN, which no mask hides.
-    keys, values = _gather(cache, tables, seen.minimum(ends - 1))
+    keys, values = read_positions(cache, tables, seen.minimum(ends - 1), query.dtype)
+    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     outputs, at_once = [], -(-_CHUNK_SCORES // most_seen)
     for queries, positions in zip(query.split(at_once, dim=1), own.split(at_once, dim=1), strict=True):
         querying, other = positions[:, None, :, None], seen[:, None, None]
@@ -118,16 +117,9 @@ def _can_share(rows: int, longest: int, shortest: int) -> bool:
     return rows * longest <= _GROUP_POSITIONS and longest <= 2 * shortest + 128
 
 
-def _gather(cache: LayerCache, tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sequence's keys and values at its `positions`, both [rows, kv_heads, positions, dim]."""
-    block_size = cache.keys.shape[2]
-    blocks, offsets = tables.gather(1, positions // block_size), positions % block_size
-    return cache.keys[blocks, :, offsets].transpose(1, 2), cache.values[blocks, :, offsets].transpose(1, 2)
-
-
 def _attend(
     query: Tensor,  # [rows, queries, heads, head_dim], and so is the result
-    keys: Tensor,
+    keys: Tensor,  # [rows, kv_heads, positions, head_dim]
     values: Tensor,
     visible: Tensor,  # [rows, 1, queries, positions]
     scoring: Scoring,

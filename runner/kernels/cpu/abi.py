@@ -47,7 +47,7 @@ class Batch(Structure):
 
 class Attention(Structure):
     _fields_ = (
-        *_fields(c_void_p, "cache sinks"),
+        *_fields(c_void_p, "cache scales sinks"),
         *_fields(c_int64, "heads kv_heads key_dim value_dim window chunked gated"),
         *_fields(c_int64, "latent block_size block_stride"),
         *_fields(c_float, "scale softcap"),

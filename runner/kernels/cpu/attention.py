@@ -21,7 +21,7 @@ class NativeAttention:
         self._library = library
 
     def lay_out(self, pages: Tensor, shape: HeadShape) -> LayerCache:
-        if pages.dtype != torch.float32 or not pages.is_cpu:
+        if pages.dtype not in (torch.float32, torch.int8) or not pages.is_cpu:
             raise ValueError(
                 f"native attention serves float32 on the CPU, not {pages.dtype} on {pages.device}"
             )
@@ -52,7 +52,7 @@ class NativeAttention:
             raise ValueError(f"native attention needs heads in even groups, with a sink each, not {shapes}")
         sinks = None if sinks is None else sinks.float().contiguous()
         attention = abi.Attention(
-            None, abi.address(sinks), heads, kv_heads, key_dim, value_dim, window or 0, chunked
+            None, None, abi.address(sinks), heads, kv_heads, key_dim, value_dim, window or 0, chunked
         )
         attention.scale, attention.softcap = scale, softcap or 0
         bind_cache(attention, cache)
@@ -71,6 +71,7 @@ def bind_cache(attention: abi.Attention, cache: LayerCache) -> None:
     if not isinstance(cache, NativeCache) or (kv_heads, key_dim, cache.values.shape[3]) != wanted:
         raise ValueError("native attention needs a cache that it laid out for heads of this shape")
     attention.cache, attention.latent = cache.keys.data_ptr(), cache.latent
+    attention.scales = None if cache.scales is None else cache.scales.data_ptr()
     attention.block_size, attention.block_stride = block_size, cache.keys.stride(0)
 
 

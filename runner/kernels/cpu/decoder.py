@@ -67,7 +67,7 @@ class FusedAttention:
             {0, self.key.outputs % size, self.output.inputs % self.key.outputs},
         )
         heads = (self.output.inputs // size, self.key.outputs // size)
-        attention = abi.Attention(None, None, *heads, size, size, self.window or 0, self.chunked, gated)
+        attention = abi.Attention(None, None, None, *heads, size, size, self.window or 0, self.chunked, gated)
         attention.scale, attention.softcap = self.scale, self.softcap or 0
         matrices = map(_matrix, (self.query, self.key, self.value))
         return abi.AttentionMixer(

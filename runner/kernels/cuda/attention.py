@@ -23,6 +23,7 @@ PROGRAMS_PER_MULTIPROCESSOR = 8
 TILE_BYTES = 16 * 1024  # five or so tiles are in flight, and sm_86 has 99 KiB of shared memory
 MIN_TILE, MAX_TILE = 16, 64  # tl.dot sums over no fewer than 16
 WIDE_HEAD = 512  # so wide that a tile holds only part of a large group of query heads
+QUANTISING_REGISTERS = 128  # for each thread of `store`; left alone, the assembler aims lower and spills
 NO_LIMIT = 2**30  # a window or a width that nothing reaches
 
 
@@ -100,6 +101,7 @@ class _Launches:
         self._sequences = len(batch.context_lens)
         self._window = scoring.window or NO_LIMIT
         self._layout = {
+            "scales": cache.scales,
             "BLOCK_STRIDE": cache.keys.stride(0),
             "BLOCK_SIZE": block_size,
             "LATENT": cache.latent,
@@ -124,6 +126,7 @@ class _Launches:
             query.dtype,
             capability,
             decode=self._max_query_len == 1,
+            quantised=cache.scales is not None,
         )
         self._spare = self._spare_programs()
         self._schedule = batch.context_lens.new_empty(programs.schedule_size(self._sequences))
@@ -138,7 +141,7 @@ class _Launches:
             self._window, self._spare, self._tile.tokens, self._skip_from,
             query, rotated_query, *query.stride(), **_rotation_arguments(rotation), **self._layout,
             PADDED_DIM=padded_dim(max(self._key_dim, self._value_dim)), GROUP=self._heads // self._kv_heads,
-            num_warps=1,
+            num_warps=1, maxnreg=None if cache.scales is None else QUANTISING_REGISTERS,
         )  # fmt: skip
         return rotated_query
 
@@ -195,7 +198,9 @@ def _rotation_arguments(rotation: Rotation | None) -> dict[str, Any]:
     return arguments
 
 
-def choose_tile(group: int, dim: int, dtype: torch.dtype, capability: int, *, decode: bool) -> Tile:
+def choose_tile(
+    group: int, dim: int, dtype: torch.dtype, capability: int, *, decode: bool, quantised: bool
+) -> Tile:
     """The largest tile that stays in a program's registers."""
     if capability < 80 or dtype == torch.float32:
         return _tile_without_tensor_cores(group, dim, dtype, decode=decode)
@@ -204,7 +209,10 @@ def choose_tile(group: int, dim: int, dtype: torch.dtype, capability: int, *, de
     columns = min(max(TILE_BYTES // (dim * dtype.itemsize), MIN_TILE), MAX_TILE)
     if decode:
         return Tile(group, max(MIN_TILE, _power_of_two(group)), columns, warps=4, stages=3)
-    return Tile(group, max(columns, _power_of_two(group)), columns, warps=4, stages=2)
+    rows = max(columns, _power_of_two(group))
+    if quantised and dim >= 128:  # Codes and their scales take registers of their own.
+        columns = min(columns, MAX_TILE // 2)
+    return Tile(group, rows, columns, warps=4, stages=2)
 
 
 def _tile_without_tensor_cores(group: int, dim: int, dtype: torch.dtype, *, decode: bool) -> Tile:

@@ -9,6 +9,9 @@ alignment changes, so everything that varies from step to step is listed in `do_
 import triton
 import triton.language as tl
 
+from runner.kernels import layer_cache
+
+LARGEST_CODE = tl.constexpr(float(layer_cache.LARGEST_CODE))
 LOG2_E = tl.constexpr(1.4426950408889634)
 LANES = tl.constexpr(256)  # sequences looked at together
 MIN_SPLIT = tl.constexpr(64)  # positions; a shorter KV split is not worth a program
@@ -32,6 +35,12 @@ def cache_offsets(
 ):
     # One layer's cache can hold more than 2**31 elements.
     return block.to(tl.int64) * BLOCK_STRIDE + (head * BLOCK_SIZE + offset) * DIM
+
+
+@triton.jit
+def scale_offsets(block, head, offset, BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr):
+    """Of a key's scale; its value's is BLOCK_SIZE further on. BLOCK_STRIDE counts codes, four to a scale."""
+    return block.to(tl.int64) * (BLOCK_STRIDE // 4) + 2 * head * BLOCK_SIZE + offset
 
 
 @triton.jit
@@ -106,7 +115,7 @@ def _owner(firsts, sequences, item):
 def attend(
     query, key_cache, value_cache, sinks, output, parts, part_weights,
     schedule, query_starts, context_lens, block_tables,
-    q_token_stride, q_head_stride, q_dim_stride, table_stride, sequences, window, scale, softcap,
+    q_token_stride, q_head_stride, q_dim_stride, table_stride, sequences, window, scale, softcap, scales,
     BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, PADDED_REST: tl.constexpr, LATENT: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
@@ -116,9 +125,11 @@ def attend(
 
     A tile's rows are GROUP query heads of a few tokens, so a key is read once for all of them.
     A latent's key is read in two pieces: the one that is also its value, and the rest.
+    Given `scales`, the cache holds codes, and the scores and weights are scaled in their place.
     """
     TOKENS: tl.constexpr = ROWS // GROUP
     MAIN_DIM: tl.constexpr = VALUE_DIM if LATENT else DIM
+    BOOST: tl.constexpr = 1.0 if scales is None else LARGEST_CODE  # or scaled weights underflow in float16
     program, first_head = tl.program_id(0), tl.program_id(1) * GROUP
     kv_head = first_head // (HEADS // KV_HEADS)
     if program >= tl.load(schedule + TOTALS * sequences):
@@ -160,19 +171,28 @@ def attend(
         positions = column + tl.arange(0, COLUMNS)
         written = positions < high  # later slots may hold NaN, which a weight of 0 would not hide
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=written, other=0)
-        cells = cache_offsets(blocks, kv_head, positions % BLOCK_SIZE, BLOCK_STRIDE, BLOCK_SIZE, DIM)
+        offsets = positions % BLOCK_SIZE
+        cells = cache_offsets(blocks, kv_head, offsets, BLOCK_STRIDE, BLOCK_SIZE, DIM)
         k = tl.load(key_cache + cells[:, None] + dims[None, :], written[:, None] & real_dims, other=0.0)
         if LATENT:
             v = k
             k_rest = tl.load(key_cache + cells[:, None] + rest_dims, written[:, None] & real_rest, other=0.0)
         else:
             if VALUE_DIM != DIM:
-                cells += (kv_head * BLOCK_SIZE + positions % BLOCK_SIZE) * (VALUE_DIM - DIM)
+                cells += (kv_head * BLOCK_SIZE + offsets) * (VALUE_DIM - DIM)
             v = tl.load(value_cache + cells[:, None] + value_dims, written[:, None] & real_values, other=0.0)
+        key_scales, value_scales = 1.0, 1.0
+        if scales is not None:
+            own_scales = scales + scale_offsets(blocks, kv_head, offsets, BLOCK_STRIDE, BLOCK_SIZE)
+            key_scales = tl.load(own_scales, written, other=0.0)[None, :]
+            value_scales = tl.load(own_scales + BLOCK_SIZE, written, other=0.0)[None, :]
 
-        scores = tl.dot(q.to(k.dtype), tl.trans(k), input_precision="ieee")  # [ROWS, COLUMNS]
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")  # [ROWS, COLUMNS]
         if LATENT:
-            scores = tl.dot(q_rest.to(k.dtype), tl.trans(k_rest), scores, input_precision="ieee")
+            rest_scores = tl.dot(q_rest, tl.trans(k_rest.to(q.dtype)), input_precision="ieee")
+            scores = scores * value_scales + rest_scores * key_scales
+        else:
+            scores *= key_scales
         scores *= scale
         if CAPPED:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
@@ -185,11 +205,12 @@ def attend(
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        weights *= value_scales * BOOST
+        mixed = mixed * decay[:, None] + tl.dot(weights.to(q.dtype), v.to(q.dtype), input_precision="ieee")
         peak = new_peak
 
     total = tl.maximum(total, 1.0)  # only a row that saw nothing sums to less
-    mixed = mixed / total[:, None]
+    mixed = mixed / (total * BOOST)[:, None]
     if splits == 1:
         row_ids = first_token.to(tl.int64) * HEADS + first_head + (rows // GROUP * HEADS + rows % GROUP)
         tl.store(output + row_ids[:, None] * VALUE_DIM + value_dims, mixed, real_rows[:, None] & real_values)

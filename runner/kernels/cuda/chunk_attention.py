@@ -95,7 +95,7 @@ def _attend_pieces(
     heads_first = query.contiguous().transpose(0, 1)[None]
 
     def attend(piece: Piece) -> tuple[Tensor, Tensor]:
-        keys, values = _gather(cache, table, piece, end)
+        keys, values = _gather(cache, table, piece, end, query.dtype)
         result, log_sum = piece.operator(heads_first, keys, values, piece.is_causal, scoring.scale)
         return result, log_sum.reshape(*result.shape[:3], 1)
 
@@ -109,12 +109,14 @@ def _attend_pieces(
     return output[0].transpose(0, 1)
 
 
-def _gather(cache: LayerCache, table: Tensor, piece: Piece, end: int) -> tuple[Tensor, Tensor]:
+def _gather(
+    cache: LayerCache, table: Tensor, piece: Piece, end: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """The piece's keys and values, both [1, kv_heads, positions, dim]."""
     _, kv_heads, block_size, dim = cache.keys.shape
-    keys, values = cache.keys.new_empty((2, piece.length, kv_heads, dim))
+    keys, values = cache.keys.new_empty((2, piece.length, kv_heads, dim), dtype=dtype)
     cache_programs.gather_cache[triton.cdiv(piece.length, _GATHERED_ROWS), kv_heads](
-        cache.keys, cache.values, table, keys, values, piece.start, piece.length, end - 1,
+        cache.keys, cache.values, table, keys, values, piece.start, piece.length, end - 1, cache.scales,
         BLOCK_STRIDE=cache.keys.stride(0), BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=padded_dim(dim),
         ROWS=_GATHERED_ROWS,
     )  # fmt: skip

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "cache.h"
 #include "rows.h"
 #include "team.h"
 #include "tile.h"
@@ -13,43 +14,11 @@ struct Batch {  // AttentionBatch in paged.py
     int64_t tokens, sequences, table_width;
 };
 
-// Each block has a page for each key-value head: keys [key_dim, block_size], then values
-// [block_size, value_dim]. A latent's page is [block_size, key_dim], and its values start those rows.
-// Whole vectors are read past a row's end, and their spare lanes thrown away.
-struct Attention {
-    float* cache;
-    const float* sinks;  // [heads], or null
-    int64_t heads, kv_heads, key_dim, value_dim;
-    int64_t window, chunked;  // window 0: none
-    int64_t gated;            // each head's query is followed by a gate for its result
-    int64_t latent, block_size, block_stride;
-    float scale, softcap;     // softcap 0: none
-
-    int64_t query_stride() const { return key_dim + gated * value_dim; }
-    int64_t value_stride() const { return latent ? key_dim : value_dim; }
-    int64_t values_start() const { return latent ? 0 : key_dim * block_size; }
-    float* page(int64_t block, int64_t kv_head) const {
-        return cache + block * block_stride + kv_head * (values_start() + value_stride() * block_size);
-    }
-
-    void write(int64_t slot, int64_t kv_head, const float* key, const float* value) const {
-        float* keys = page(slot / block_size, kv_head);
-        int64_t offset = slot % block_size;
-        std::copy_n(latent ? key : value, value_stride(), keys + values_start() + offset * value_stride());
-        if (!latent)
-            for (int64_t d = 0; d < key_dim; d++) keys[d * block_size + offset] = key[d];
-    }
-
-    int64_t first_seen(int64_t position) const {
-        if (!window) return 0;
-        return chunked ? position - position % window : std::max<int64_t>(0, position + 1 - window);
-    }
-};
-
 constexpr int TASK_ROWS = 48;    // queries that share each read of a key
 constexpr int CHUNK_KEYS = 128;  // keys scored before their values are mixed in
 
 // Some neighbouring tokens of one sequence. Its rows are their query heads that share one key-value head.
+// One tile of rows dequantises an 8-bit cache as it reads, and several share a strip. The sums are the same.
 class AttentionTask {
 public:
     AttentionTask(const Attention& attention, const int32_t* blocks, int64_t kv_head, int64_t position,
@@ -60,11 +29,13 @@ public:
           value_vectors_(2 * ceil_div(a_.value_dim, 2 * LANES)), score_vectors_(ceil_div(chunk_, LANES) + 1),
           query_vectors_(a_.latent ? 2 * ceil_div(rows_, 2 * LANES) : ceil_div(a_.key_dim, LANES)) {
         int64_t queries = query_vectors_ * (a_.latent ? a_.key_dim : rows_);
-        queries_ = scratch(queries + rows_ * (value_vectors_ + score_vectors_ + 2));
+        int64_t strip = a_.scales ? 2 * std::max(chunk_, a_.key_dim) + 1 : 0;
+        queries_ = scratch(queries + rows_ * (value_vectors_ + score_vectors_ + 2) + strip);
         mixed_ = queries_ + queries;
         totals_ = mixed_ + rows_ * value_vectors_;
         peaks_ = totals_ + rows_;
         scores_ = peaks_ + rows_;
+        strip_ = scores_ + rows_ * score_vectors_;
     }
 
     // `query` and `out` are [tokens, heads, ...], from this task's first token.
@@ -116,7 +87,9 @@ private:
         for (int64_t start = 0; start < count; start += size)
             for_each_tile(std::min(size, count - start), [&](int64_t first, auto constant) {
                 constexpr int height = constant;
-                const float* keys = a_.page(blocks_[(from + start) / size], kv_head_) + first * a_.key_dim;
+                const int64_t block = blocks_[(from + start) / size];
+                const float* keys = a_.scales ? dequantise_latents(block, first, height)
+                                              : a_.page(block, kv_head_) + first * a_.key_dim;
                 for (int64_t column = 0; column < query_vectors_; column += 2) {
                     Vec sums[height][2] = {};
                     accumulate(sums, keys, a_.key_dim, a_.key_dim, [&](int64_t d, Vec* w) ALWAYS_INLINE {
@@ -132,33 +105,35 @@ private:
             });
     }
 
-    // scores = queries @ keys, for two vectors of keys at a time. Meanwhile fetches their values.
+    // scores = queries @ keys, for two vectors of keys at a time.
     void score(int64_t from, int64_t count) {
-        const int64_t size = a_.block_size, to_values = a_.values_start(), stride = score_vectors_ * LANES;
+        const int64_t size = a_.block_size;
         const int32_t* block = blocks_ + from / size;
         for (int64_t start = 0, offset = 0; start + offset < count;) {
-            const float* keys[2];
+            Slot slots[2];
             float* to[2];
             for (int v = 0; v < 2; v++) {
                 bool more = start + offset < count;
-                keys[v] = more ? a_.page(*block, kv_head_) + offset : keys[0];
+                slots[v] = more ? Slot{*block, offset} : slots[0];
                 to[v] = more ? (float*)scores_ + start + offset : to[0];
                 if ((offset += LANES) >= size) offset = 0, start += size, block++;
             }
-            for_each_tile(rows_, [&](int64_t first, auto constant) {
-                constexpr int height = constant;
-                Vec sums[height][2] = {};
-                const float* x = (float*)(queries_ + first * query_vectors_);
-                accumulate(sums, x, query_vectors_ * LANES, a_.key_dim, [&](int64_t d, Vec* w) ALWAYS_INLINE {
-                    UNROLLED for (int v = 0; v < 2; v++) {
-                        if (v == 0 || LANES == 16) __builtin_prefetch(keys[v] + d * size + to_values);
-                        w[v] = load(keys[v] + d * size);
-                    }
-                });
-                UNROLLED for (int r = 0; r < height; r++)
-                    UNROLLED for (int v = 0; v < 2; v++) store(to[v] + (first + r) * stride, sums[r][v]);
-            });
+            if (!a_.scales) score_keys(Keys<float>(a_, kv_head_, slots), to);
+            else if (rows_ <= TILE_ROWS) score_keys(Keys<int8_t>(a_, kv_head_, slots), to);
+            else score_keys(Strip::of(Keys<int8_t>(a_, kv_head_, slots), a_.key_dim, strip_), to);
         }
+    }
+
+    template <class Reader>
+    void score_keys(const Reader keys, float* const (&to)[2]) {
+        const int64_t stride = score_vectors_ * LANES;
+        for_each_tile(rows_, [&](int64_t first, auto constant) {
+            constexpr int height = constant;
+            Vec sums[height][2] = {};
+            accumulate(sums, (float*)(queries_ + first * query_vectors_), query_vectors_ * LANES, a_.key_dim, keys);
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < 2; v++) store(to[v] + (first + r) * stride, sums[r][v]);
+        });
     }
 
     // Turn a row's scores into weights, and rescale what it has so far if its largest score has grown.
@@ -182,34 +157,58 @@ private:
         peaks_[row] = peak;
     }
 
-    // mixed += weights @ values, over written slots only. Meanwhile fetches the next chunk's keys.
+    // mixed += weights @ values, over written slots only, for two vectors of each value at a time.
     void mix(int64_t from, int64_t count) {
-        const int64_t size = a_.block_size, width = a_.value_stride(), stride = score_vectors_ * LANES;
+        const int64_t size = a_.block_size, blocks_ahead = chunk_ / size;
         const int32_t* blocks = blocks_ + from / size;
-        const int64_t blocks_ahead = chunk_ / size;
-        for (int64_t column = 0; column < value_vectors_; column += 2)
-            for_each_tile(rows_, [&](int64_t first, auto constant) {
-                constexpr int height = constant;
-                Vec sums[height][2], *mixed = mixed_ + first * value_vectors_ + column;
-                UNROLLED for (int r = 0; r < height; r++)
-                    UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = mixed[r * value_vectors_ + v];
-                for (int64_t start = 0, b = 0; start < count; start += size, b++) {
-                    const float* values = a_.page(blocks[b], kv_head_) + a_.values_start() + column * LANES;
-                    bool more = from + start + chunk_ < end_;
-                    const float* ahead =
-                        more ? a_.page(blocks[b + blocks_ahead], kv_head_) + column * LANES : values;
-                    const float* x = (float*)scores_ + first * stride + start;
-                    int64_t written = std::min(size, count - start);
-                    accumulate(sums, x, stride, written, [&](int64_t k, Vec* w) ALWAYS_INLINE {
-                        UNROLLED for (int v = 0; v < 2; v++) {
-                            if (v == 0 || LANES == 16) __builtin_prefetch(ahead + k * width + v * LANES);
-                            w[v] = load(values + k * width + v * LANES);
-                        }
-                    });
-                }
-                UNROLLED for (int r = 0; r < height; r++)
-                    UNROLLED for (int v = 0; v < 2; v++) mixed[r * value_vectors_ + v] = sums[r][v];
-            });
+        for (int64_t column = 0; column < value_vectors_; column += 2) {
+            auto values = [&](auto cell, int64_t b) ALWAYS_INLINE {
+                int64_t next = from + b * size + chunk_ < end_ ? blocks[b + blocks_ahead] : blocks[b];
+                return Values<decltype(cell)>(a_, kv_head_, blocks[b], next, column * LANES);
+            };
+            if (!a_.scales) {
+                mix_column(column, count, [&](int64_t b) ALWAYS_INLINE { return values(float(), b); });
+            } else if (rows_ <= TILE_ROWS) {
+                mix_column(column, count, [&](int64_t b) ALWAYS_INLINE { return values(int8_t(), b); });
+            } else {
+                for (int64_t start = 0, b = 0; start < count; start += size, b++)
+                    Strip::of(values(int8_t(), b), std::min(size, count - start), strip_ + 2 * start);
+                mix_column(column, count, [&](int64_t b) ALWAYS_INLINE { return Strip{strip_ + 2 * b * size}; });
+            }
+        }
+    }
+
+    // `reader_of(b)` reads the values of the chunk's block b.
+    template <class ReaderOf>
+    void mix_column(int64_t column, int64_t count, ReaderOf reader_of) {
+        const int64_t size = a_.block_size, stride = score_vectors_ * LANES;
+        for_each_tile(rows_, [&](int64_t first, auto constant) {
+            constexpr int height = constant;
+            Vec sums[height][2], *mixed = mixed_ + first * value_vectors_ + column;
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = mixed[r * value_vectors_ + v];
+            for (int64_t start = 0, b = 0; start < count; start += size, b++) {
+                const float* weights = (float*)scores_ + first * stride + start;
+                accumulate(sums, weights, stride, std::min(size, count - start), reader_of(b));
+            }
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < 2; v++) mixed[r * value_vectors_ + v] = sums[r][v];
+        });
+    }
+
+    // `count` latents from `offset` in a block, as [count, key_dim]. What spills past a part is overwritten.
+    const float* dequantise_latents(int64_t block, int64_t offset, int64_t count) {
+        const int8_t* codes = a_.page<int8_t>(block, kv_head_) + offset * a_.key_dim;
+        const float* key_scales = a_.page_scales(block, kv_head_) + offset;
+        auto dequantise = [&](int64_t first, int64_t end, float scale) {
+            for (int64_t i = first; i < end; i += LANES) store((float*)strip_ + i, widen_int8(codes + i) * scale);
+        };
+        for (int64_t k = 0; k < count; k++) {
+            const int64_t row = k * a_.key_dim;
+            dequantise(row, row + a_.value_dim, key_scales[a_.block_size + k]);
+            dequantise(row + a_.value_dim, row + a_.key_dim, key_scales[k]);
+        }
+        return (float*)strip_;
     }
 
     const Attention& a_;
@@ -220,6 +219,7 @@ private:
     Vec* mixed_;             // [rows, value_vectors]
     Vec *totals_, *peaks_;   // [rows]: the sum of the weights, spread over the lanes; the largest score
     Vec* scores_;            // [rows, score_vectors]
+    Vec* strip_;             // dequantised keys or values
 };
 
 struct TokenRun {

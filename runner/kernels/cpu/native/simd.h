@@ -119,6 +119,11 @@ inline Vec widen_float16(const char* from) {
     typedef long long Halves __attribute__((vector_size(2 * LANES)));
     return X86(cvtph_ps)(load<Halves>(from));
 }
+
+inline Vec widen_int8(const int8_t* from) {
+    __m128i bytes = LANES == 16 ? load<__m128i>(from) : _mm_loadl_epi64((const __m128i*)from);
+    return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(bytes));
+}
 #else
 #define KEEP_IN_REGISTER(value)
 
@@ -152,6 +157,11 @@ inline Vec widen_float16(const char* from) {
     typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
     Bits bits = __builtin_convertvector(load<Halves>(from), Bits);
     return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+inline Vec widen_int8(const int8_t* from) {
+    typedef int8_t Narrow __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Narrow>(from), Vec);
 }
 #endif
 

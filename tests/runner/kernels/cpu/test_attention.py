@@ -15,8 +15,9 @@ LONG = ((150, 150), (131, 281), (1, 282), (17, 33), (1, 1))
     ("heads", "kv_heads", "head_dim", "block_size"),
     [(9, 3, 64, 16), (2, 2, 80, 32), (7, 1, 10, 5), (2, 1, 16, 1), (2, 1, 32, 200), (70, 1, 4, 24)],
 )
-def test_output_and_cache_match_the_reference(library, heads, kv_heads, head_dim, block_size):
-    step = Step(LONG, heads, kv_heads, head_dim, block_size)
+@pytest.mark.parametrize("quantised", [False, True])
+def test_output_and_cache_match_the_reference(library, heads, kv_heads, head_dim, block_size, quantised):
+    step = Step(LONG, heads, kv_heads, head_dim, block_size, quantised=quantised)
     assert_matches_reference(step, torch.float32, "cpu", NativeAttention(library))
 
 
@@ -25,6 +26,11 @@ def test_each_kind_of_step_matches_the_reference(library, name):
     step = STEPS[name]
     for each in (step, replace(step, sequences=LONG, block_size=24))[: 1 + (step.dim < 100)]:
         assert_matches_reference(each, torch.float32, "cpu", NativeAttention(library))
+
+
+@pytest.mark.parametrize("name", [name for name, step in STEPS.items() if step.quantised])
+def test_the_reference_rounds_to_8_bits_and_attends_to_what_it_stored(name):
+    assert_matches_reference(STEPS[name], torch.float32, "cpu", ReferenceAttention())
 
 
 def test_sharp_scores_match_the_reference(library):

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from unittest.mock import patch
 
 import torch
 
 from runner.engine.cache.layout import Window
 from runner.kernels.cuda import attention_kernel
+from runner.kernels.layer_cache import dequantise_kv, lay_out_cache, token_bytes, write_slots
 from runner.kernels.paged import AttentionBatch, HeadShape, PromptChunk, RmsNorm, Rotation, Scoring
 from runner.kernels.reference import ReferenceAttention
 
@@ -30,6 +32,8 @@ class Step:
     heads_first: bool = False  # how the query lies in memory
     rotary_dim: int = 0  # if the kernel also rotates
     normed: bool = False
+    quantised: bool = False
+    value_size: float = 1
 
 
 DECODING = ((1, 1), (1, 16), (1, 17), (1, 70))
@@ -62,6 +66,13 @@ STEPS = {
     "rotated": Step(MIXED, rotary_dim=16),
     "normed and rotated in part": Step(MIXED, heads=12, dim=24, rotary_dim=6, normed=True, heads_first=True),
 }
+_ALSO_IN_8_BITS = (
+    *("decoding", "prompts beside decoding", "head size 80", "blocks of five", "soft cap", "sinks"),
+    *("narrower values", "latent", "wide latent", "long window, split", "normed and rotated in part"),
+)
+STEPS |= {f"8 bits: {name}": replace(STEPS[name], quantised=True) for name in _ALSO_IN_8_BITS}
+STEPS["8 bits: a latent with no rotary part"] = replace(STEPS["8 bits: latent"], dim=40)
+STEPS["8 bits: values of zero"] = Step(DECODING, quantised=True, value_size=0)
 
 
 def make_batch(step):
@@ -103,21 +114,17 @@ def run(kernel, step, dtype, device, rounding=None):
 
     batch = make_batch(step)
     shape = HeadShape(step.kv_heads, step.dim, step.value_dim or step.dim, step.latent)
-    size, blocks = step.block_size * shape.size, int(batch.block_tables.max()) + 1
-    # As in a row of memory that serves two layers.
-    cache = kernel.lay_out(
-        torch.empty((blocks, 2 * size + 64), dtype=dtype, device=device)[:, size:-64], shape
-    )
-    for tensor in (cache.values, cache.keys):
-        tensor[step.first_block :] = torch.nan
-        for table, (width, context) in zip(batch.block_tables, step.sequences, strict=True):
-            first = Window(step.window, step.chunked).first_seen(context - width) if step.window else 0
-            past = _slots(table, first // step.block_size * step.block_size, context - width, step)
-            written = random(len(past), step.kv_heads, tensor.shape[3])
-            tensor[past // step.block_size, :, past % step.block_size] = written
+    cache = _empty_cache(kernel, step, shape, int(batch.block_tables.max()) + 1, dtype, device)
+    for table, (width, context) in zip(batch.block_tables, step.sequences, strict=True):
+        first = Window(step.window, step.chunked).first_seen(context - width) if step.window else 0
+        past = _slots(table, first // step.block_size * step.block_size, context - width, step)
+        key = random(len(past), step.kv_heads, step.dim)
+        value = key if step.latent else random(*key.shape)
+        write_slots(cache, past.to(device), key, value[..., : shape.value_dim] * step.value_size)
 
     merged = random(len(batch.slot_mapping), step.heads + 2 * step.kv_heads, step.dim)
     query, key, value = merged.split([step.heads, step.kv_heads, step.kv_heads], dim=1)
+    value *= step.value_size
     value = (key if step.latent else value)[..., : shape.value_dim]
     if step.heads_first:
         query = query.transpose(0, 1).contiguous().transpose(0, 1)
@@ -129,18 +136,53 @@ def run(kernel, step, dtype, device, rounding=None):
         angles = random(len(key), step.rotary_dim)
         rotation = Rotation(angles.cos(), angles.sin(), *norms)
     output = kernel(query, key, value, cache, batch.to(torch.device(device)), scoring, rotation)
-    used = slice(step.first_block, None)
-    return [tensor.float().cpu() for tensor in (output, cache.keys[used], cache.values[used])]
+    keys, values = cache.keys[step.first_block :].cpu(), cache.values[step.first_block :].cpu()
+    if step.quantised:
+        keys, values = dequantise_kv(keys, values, cache.scales[step.first_block :].cpu(), latent=step.latent)
+    return [tensor.float().cpu() for tensor in (output, keys, values)]
+
+
+def _empty_cache(kernel, step, shape, blocks, dtype, device):
+    """As in a row of memory that serves two layers."""
+    dtype = torch.int8 if step.quantised else dtype
+    size = step.block_size * token_bytes(shape, dtype)
+    row = torch.empty((blocks, 2 * size + 256), dtype=torch.uint8, device=device)
+    row[step.first_block :] = 255  # NaN in every type of float
+    return lay_out_cache(kernel, row[:, size:-256], shape, dtype)
 
 
 def assert_matches_reference(step, dtype, device, kernel=None):
     output, *cache = run(kernel or attention_kernel(), step, dtype, device)
-    near = replace(step, first_block=0)
-    expected, *expected_cache = run(ReferenceAttention(), near, torch.float32, "cpu", rounding=dtype)
+    exact = replace(step, first_block=0, quantised=False)
+    expected, *expected_cache = run(ReferenceAttention(), exact, torch.float32, "cpu", rounding=dtype)
     tolerance = max(2e-5, 3 * torch.finfo(dtype).eps)
-    torch.testing.assert_close(output, expected, atol=tolerance, rtol=tolerance)
     rounding = tolerance if step.rotary_dim else 0
-    torch.testing.assert_close(cache, expected_cache, atol=rounding, rtol=rounding, equal_nan=True)
+    if step.quantised:
+        _assert_rounded_to_8_bits(cache, expected_cache, step, rounding)
+        expected = _attend_exactly_to(*cache, exact, dtype)
+    else:
+        torch.testing.assert_close(cache, expected_cache, atol=rounding, rtol=rounding, equal_nan=True)
+    torch.testing.assert_close(output, expected, atol=tolerance * step.value_size, rtol=tolerance)
+
+
+def _assert_rounded_to_8_bits(cache, exact_cache, step, rounding):
+    """Each number is within half a code of the exact one. A latent's rotary part has codes of its own."""
+    own = slice(step.value_dim if step.latent else 0, None)
+    for actual, exact in ((cache[0][..., own], exact_cache[0][..., own]), (cache[1], exact_cache[1])):
+        assert actual.isnan().equal(exact.isnan())
+        if exact.numel():
+            limit = exact.abs().amax(-1, keepdim=True) * (0.501 / 127 + rounding)
+            assert not ((actual - exact).abs() > limit).any()
+
+
+def _attend_exactly_to(keys, values, step, rounding):
+    """The reference's output over an exact cache that holds these. A tie may round to either code."""
+
+    def fill(cache, *_):
+        cache.keys[:], cache.values[:] = keys, values
+
+    with patch("runner.kernels.reference.write_slots", fill):
+        return run(ReferenceAttention(), step, torch.float32, "cpu", rounding)[0]
 
 
 def launch(steps, dtype):

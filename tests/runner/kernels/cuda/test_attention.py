@@ -24,6 +24,11 @@ def test_interpreted_kernel_reaches_past_32_bit_offsets_in_float16(interpreted):
     interpreted(assert_matches_reference, FAR, torch.float16, "cpu")
 
 
+def test_interpreted_kernel_keeps_small_8_bit_values_in_float16(interpreted):
+    step = Step(((1, 200), (9, 40)), quantised=True, value_size=2**-8)
+    interpreted(assert_matches_reference, step, torch.float16, "cpu")
+
+
 def schedule_of(sequences):
     """Each sequence's count of splits, once it is seen that all fit in the launch and its scratch memory."""
     from runner.kernels.cuda import attention_programs, cache_programs
@@ -118,6 +123,22 @@ def test_the_other_kinds_of_attention_fit_too(compiled, capability, kind):
     assert_fit(compiled(capability, launch, steps, torch.float16), capability)
 
 
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_an_8_bit_cache_compiles_as_few_binaries_and_they_fit(compiled, capability):
+    shapes = [((1, 1),), ((1, 33),) * 16, ((17, 700), (1, 5))]
+    steps = [Step(shape, heads=8, dim=128, rotary_dim=128, quantised=True) for shape in shapes]
+    binaries = compiled(capability, launch, steps, torch.bfloat16 if capability >= 80 else torch.float16)
+    assert [binary.name for binary in binaries] == ["attend", "attend", "combine", "store"]
+    assert all(binary.loads_ahead == (capability >= 80) for binary in binaries[:2])
+    assert_fit(binaries, capability)
+
+
+@pytest.mark.parametrize("capability", [75, 86])
+def test_an_8_bit_latent_fits_too(compiled, capability):
+    step = replace(STEPS["8 bits: wide latent"], sequences=((9, 9),))
+    assert_fit(compiled(capability, launch, [step], torch.float16), capability)
+
+
 def test_without_triton_there_is_no_kernel_and_the_log_says_why(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "runner.kernels.cuda.attention", None)
     assert attention_kernel() is None
@@ -140,6 +161,8 @@ def test_kernel_matches_the_reference_on_the_gpu(name, dtype):
         replace(LLAMA, sequences=((1, 900), (2048, 3000))),
         replace(LLAMA, dim=256, softcap=50.0, window=40),
         FAR,
+        replace(LLAMA, sequences=((1, 20_000),), quantised=True),
+        replace(LLAMA, sequences=((1, 900), (2048, 3000)), rotary_dim=128, quantised=True),
     ],
 )
 def test_full_size_steps_match_the_reference_on_the_last_gpu(step):

@@ -23,6 +23,7 @@ STEPS = {
     "last in the step": Step(((1, 300), (33, 50))),
     "sinks": replace(CHUNKS, sinks=True),
     "rotated, in blocks of five": replace(CHUNKS, rotary_dim=16, block_size=5),
+    "8 bits": replace(CHUNKS, quantised=True),
 }
 
 
@@ -72,7 +73,7 @@ def test_interpreted_programs_gather_the_pieces_and_skip_the_chunks(interpreted,
     interpreted(check_interpreted, STEPS[name])
 
 
-def launch_gathers():
+def launch_gathers(quantised):
     from runner.kernels.cuda import attention
 
     with (
@@ -80,12 +81,13 @@ def launch_gathers():
         patch.object(attention._Launches, "store", lambda _, query, *rest: query),
     ):
         for sequence in ((40, 104), (33, 33 + 17), (32, 32 + 16)):
-            run(kernel, Step((sequence,), dim=128), torch.float16, "cpu")
+            run(kernel, Step((sequence,), dim=128, quantised=quantised), torch.float16, "cpu")
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_gathering_compiles_once(compiled, capability):
-    (binary,) = compiled(capability, launch_gathers)
+@pytest.mark.parametrize("quantised", [False, True])
+def test_gathering_compiles_once(compiled, capability, quantised):
+    (binary,) = compiled(capability, launch_gathers, quantised)
     assert (binary.name, binary.spilled_bytes) == ("gather_cache", 0)
 
 
