@@ -11,17 +11,19 @@ from runner.engine.cost import attention_pairs
 from runner.engine.plan import Span
 from runner.kernels.cuda.attention import TritonAttention
 from runner.kernels.cuda.chunk_attention import CUDNN_PIECES, library_kernels
+from runner.kernels.layer_cache import write_slots
 from runner.kernels.paged import ChunkAttention, ChunkChoice, chunk_kernel_name
 from runner.kernels.reference import ReferenceChunks
 from runner.kernels.timing import race
 from runner.model.kernel_checks import TOLERANCE
-from runner.model.paged.cache import reserve
+from runner.model.paged.cache import trial_cache
 from runner.model.paged.collator import collate
 from runner.model.paged.layers import AttentionLayer
 
 _NARROWER_WIDTHS = (1024, 512, 128)  # after a full step's
 _STREAMS = 3  # share that step, so that a kernel which pads its chunk is checked doing so
 _LONGEST_PAST = sum(CUDNN_PIECES) + 100  # a piece of each size, and an odd end
+_WRITTEN_AT_ONCE = 2048  # positions of that past, which bounds the memory for quantising them
 _TRITON = "triton attention for long prompts"
 
 
@@ -42,9 +44,8 @@ def choose_chunk_kernel(
         candidates = {_TRITON: partial(attend, None)}
         candidates |= {chunk_kernel_name(kernel): partial(attend, kernel) for kernel in kernels}
         name, times = race(candidates, attend(None), TOLERANCE[layer.dtype], replayed=False)
-        return next((kernel for kernel in kernels if chunk_kernel_name(kernel) == name), None), times.get(
-            _TRITON, 0
-        )
+        winner = next((kernel for kernel in kernels if chunk_kernel_name(kernel) == name), None)
+        return winner, times.get(_TRITON, 0)
 
     winner, triton_seconds = race_at(widest, rivals)
     if winner is None or not triton_seconds:
@@ -71,19 +72,23 @@ def _trial(
     """What attends to a random chunk after a random `past`, with Triton or with another kernel."""
     shape, end = layer.shape, past + width
     layout = CacheLayout(-(-end // block_size), block_size)
-    pages = reserve((layout.blocks + 1, block_size * shape.size), layer.dtype, layer.device)
-    cache = TritonAttention().lay_out(pages.normal_(), shape)
+    cache = trial_cache(TritonAttention(), layer, layout)
+    random = partial(torch.randn, dtype=layer.dtype, device=layer.device)
+
+    def random_keys_and_values(tokens: int) -> tuple[Tensor, Tensor]:
+        key = random(tokens, shape.kv_heads, shape.key_dim)
+        if shape.latent:
+            return key, key[..., : shape.value_dim]
+        return key, random(tokens, shape.kv_heads, shape.value_dim)
+
+    for slot_mapping in torch.arange(past, device=layer.device).split(_WRITTEN_AT_ONCE):
+        write_slots(cache, slot_mapping, *random_keys_and_values(len(slot_mapping)))
     span = Span.of(0, [0] * end, past, end, range(layout.blocks), outputs=1)
     (batch,) = collate([span], layout, layer.device).batches
-    query = pages.new_empty((width, layer.heads, shape.key_dim)).normal_()
-    key = pages.new_empty((width, shape.kv_heads, shape.key_dim)).normal_()
-    sinks = pages.new_full((layer.heads,), 9.0) if layer.has_sinks else None
+    query = random(width, layer.heads, shape.key_dim)
+    key, value = random_keys_and_values(width)
+    sinks = query.new_full((layer.heads,), 9.0) if layer.has_sinks else None
     scoring = layer.scoring(sinks)._replace(scale=2 * shape.key_dim**-0.5)
-    value = (
-        key[..., : shape.value_dim]
-        if shape.latent
-        else key.new_empty((*key.shape[:2], shape.value_dim)).normal_()
-    )
 
     def attend(kernel: ChunkAttention | None) -> Tensor:
         attention = TritonAttention(ChunkChoice(kernel, width, 0) if kernel else None)

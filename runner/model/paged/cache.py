@@ -1,27 +1,28 @@
 """The paged cache's tensors: each layer's lie on the device where that layer executes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout, Held
+from runner.engine.cache.layout import CacheLayout
 from runner.kernels.cpu.memory import reserve_staggered
+from runner.kernels.layer_cache import lay_out_cache
 from runner.kernels.paged import LayerCache, PagedAttention
 from runner.kernels.recurrent import Recurrences
-from runner.kernels.states import StateShape
 from runner.kernels.transfer import upload
 from runner.model.paged.groups import LayerGroups
 from runner.model.paged.layers import AttentionLayer, Layer, RecurrentLayer
 
 _SLACK_BYTES = 256  # The native kernel reads up to two vectors past the end of a row.
+_NAN_BYTE = 255  # repeated, in every type of float
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Those of one type of device."""
+    """The kernels of one type of device."""
 
     attention: PagedAttention
     recurrences: Recurrences
@@ -42,29 +43,33 @@ class KVCache:
         kernels: Mapping[str, Kernels],
         layout: CacheLayout,
     ) -> None:
-        self.layers, self.groups, self.kernels, self.layout = layers, groups, kernels, layout
+        self.layers = layers
+        self.groups = groups
+        self.kernels = kernels
+        self.layout = layout
         self.group_of = {index: place.group for index, place in groups.places.items()}
-        size = layout.block_size
-        self._rows = {
-            row: reserve((layout.blocks + 1, size * token_bytes), torch.uint8, row[0])
-            for row, token_bytes in groups.rows.items()
-        }
+        self._rows: dict[tuple[torch.device, int], Tensor] = {}
+        for (device, row), token_bytes in groups.rows.items():
+            shape = (layout.blocks + 1, layout.block_size * token_bytes)
+            self._rows[device, row] = reserve(shape, torch.uint8, device)
+
         self.attention: dict[int, LayerCache] = {}
         self.attention_kernels: dict[int, PagedAttention] = {}
         self.states: dict[int, Tensor] = {}
-        self._state_shapes: dict[int, StateShape] = {}
         for index, layer in enumerate(layers):
             if isinstance(layer, RecurrentLayer):
-                self._state_shapes[index] = layer.shape
-                self.states[index] = reserve(
-                    layer.shape.memory(layout.state_slots), torch.float32, layer.device
-                )
+                memory = layer.shape.memory(layout.state_slots)
+                self.states[index] = reserve(memory, torch.float32, layer.device)
             else:
-                _, row, offset = groups.places[index]
-                pages = self._rows[layer.device, row][:, size * offset : size * (offset + layer.token_bytes)]
-                own = kernels[layer.device.type]
-                self.attention[index] = own.attention.lay_out(pages.view(layer.dtype), layer.shape)
-                self.attention_kernels[index] = own.attention_for(layer)
+                kernel = kernels[layer.device.type].attention_for(layer)
+                pages = self._pages(index, layer)
+                self.attention[index] = lay_out_cache(kernel, pages, layer.shape, layer.cache_dtype)
+                self.attention_kernels[index] = kernel
+
+    @property
+    def is_quantised(self) -> bool:
+        """In any layer."""
+        return any(cache.scales is not None for cache in self.attention.values())
 
     def clear(self) -> None:
         for tensors in (self._rows, self.attention, self.states):
@@ -81,68 +86,18 @@ class KVCache:
             targets, sources = moved[device]
             row[targets] = row[sources]
 
-    def read(self, held: Held) -> dict[str, Tensor]:
-        tensors = {
-            name: tensor[block, :, offset].cpu() for name, tensor, (block, offset) in self._parts(held)
-        }
-        for index, shape in self._state_shapes.items():
-            assert held.state is not None
-            tensors[f"state.{index}"] = shape.read(self.states[index], held.state).to("cpu", copy=True)
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+    def _pages(self, index: int, layer: AttentionLayer) -> Tensor:
+        """The layer's bytes of each block."""
+        place, block_size = self.groups.places[index], self.layout.block_size
+        row = self._rows[layer.device, place.row]
+        return row.narrow(1, block_size * place.offset, block_size * layer.token_bytes)
 
-    def write(self, held: Held, tensors: Mapping[str, Tensor]) -> bool:
-        """See `Executor.write_cache`."""
-        attention = [
-            (index, layer) for index, layer in enumerate(self.layers) if isinstance(layer, AttentionLayer)
-        ]
-        # Format version 1 has latents expanded, and a copy for each layer that repeats another.
-        if any(layer.shape.latent and f"values.{index}" in tensors for index, layer in attention):
-            return False
-        copies = {
-            f"{kind}.{index}"
-            for index, it in attention
-            if it.repeats is not None
-            for kind in ("keys", "values")
-        }
-        parts = list(self._parts(held, repeats=True))
-        wanted = {name: tensor.shape[1::2] for name, tensor, _ in parts}
-        found = {
-            name: tensor.shape[name in wanted :] for name, tensor in tensors.items() if name not in copies
-        }
-        wanted |= {f"state.{index}": torch.Size(shape.state) for index, shape in self._state_shapes.items()}
-        if wanted != found:
-            raise ValueError("the keys and values do not have this model's layers and heads")
-        for index, layer in attention:
-            lengths = {len(tensors.get(f"{kind}.{index}", range(held.length))) for kind in ("keys", "values")}
-            if max(lengths) > held.length or (layer.window is None and lengths != {held.length}):
-                raise ValueError("its length is not that of the tokens")
-        if any(len(tensors[name]) < slots.shape[1] for name, _, slots in parts):
-            return False
-        for name, tensor, (block, offset) in parts:
-            tensor[block, :, offset] = tensors[name][len(tensors[name]) - len(block) :].to(
-                tensor.device, tensor.dtype
-            )
-        for index, shape in self._state_shapes.items():
-            assert held.state is not None
-            shape.write(
-                self.states[index], held.state, tensors[f"state.{index}"].to(self.layers[index].device)
-            )
-        return True
 
-    def _parts(self, held: Held, *, repeats: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each tensor of keys or values with its saved name, and its [2, positions] block ids and offsets."""
-        size, slots = self.layout.block_size, []
-        for table in held.tables:
-            positions = torch.arange(max(0, held.length - table.first * size))
-            blocks = torch.tensor(table.blocks, dtype=torch.int64)
-            slots.append(torch.stack([blocks[positions // size], positions % size]))
-        for index, layer in enumerate(self.layers):
-            if isinstance(layer, AttentionLayer) and (layer.repeats is None or repeats):
-                number, cache = index if layer.repeats is None else layer.repeats, self.attention[index]
-                own = slots[self.groups.places[index].group].to(layer.device)
-                yield f"keys.{number}", cache.keys, own
-                if not cache.latent:
-                    yield f"values.{number}", cache.values, own
+def trial_cache(kernel: PagedAttention, layer: AttentionLayer, layout: CacheLayout) -> LayerCache:
+    """For trying a kernel on one layer. Unwritten slots hold NaN, so that reading one shows."""
+    shape = (layout.blocks + 1, layout.block_size * layer.token_bytes)
+    pages = reserve(shape, torch.uint8, layer.device).fill_(_NAN_BYTE)
+    return lay_out_cache(kernel, pages, layer.shape, layer.cache_dtype)
 
 
 def reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -14,6 +14,7 @@ from runner.engine.cost import Meter
 from runner.engine.plan import Plan, Span, wants_hidden_states
 from runner.model.interface import StepOutput
 from runner.model.layers.handover import rows_device
+from runner.model.paged import saved_cache
 from runner.model.paged.cache import KVCache
 from runner.model.paged.collator import Collator, StepInputs, StepShape, prompt_chunks
 from runner.model.paged.request_inputs import apply_embeddings, has_embeddings
@@ -76,11 +77,11 @@ class PagedExecutor:
             self.cache.copy_blocks(copies)
 
     def read_cache(self, held: Held) -> dict[str, Tensor]:
-        return self.cache.read(held)
+        return saved_cache.read_cache(self.cache, held)
 
     def write_cache(self, held: Held, tensors: dict[str, Tensor]) -> bool:
         with computing(self.threads):
-            return self.cache.write(held, tensors)
+            return saved_cache.write_cache(self.cache, held, tensors)
 
     def close(self) -> None:
         self.model = None

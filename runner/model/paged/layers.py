@@ -6,6 +6,7 @@ from math import prod
 import torch
 
 from runner.engine.cache.layout import Window
+from runner.kernels.layer_cache import token_bytes
 from runner.kernels.paged import HeadShape, Scoring
 from runner.kernels.states import StateShape
 
@@ -25,10 +26,15 @@ class AttentionLayer:
     softcap: float | None = None
     has_sinks: bool = False
     repeats: int | None = None  # an earlier layer whose keys and values it is given
+    quantised: bool = False  # Its cache has 8 bits.
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.int8 if self.quantised else self.dtype
 
     @property
     def token_bytes(self) -> int:
-        return self.shape.size * self.dtype.itemsize
+        return token_bytes(self.shape, self.cache_dtype)
 
     @property
     def kind(self) -> "AttentionLayer":
