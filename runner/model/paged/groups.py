@@ -1,8 +1,10 @@
 """Deals attention layers into groups whose blocks are equally large, so that all can share one pool."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import ceil, floor
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from runner.model.paged.layers import AttentionLayer, Layer
 
 _MOST_GROUPS = 16  # each costs a table for each sequence
 _MOST_WASTE = 0.15  # of a block, on average over the groups
+_MOST_WASTE_IF_MIXED = 0.4  # Those layers fit less well, and an 8-bit cache is meant for long contexts.
 
 _Members = tuple[Window | None, list[int]]  # a group's window and layers
 
@@ -53,7 +56,6 @@ def group_layers(layers: Sequence[Layer], context: int) -> LayerGroups:
 
 
 def _grouped_by_window(layers: dict[int, AttentionLayer], context: int) -> LayerGroups | None:
-    """Cuts the smallest kind of layer into ever more groups, and the others into groups of that size."""
     kinds: dict[Window | None, list[int]] = defaultdict(list)
     for index, layer in layers.items():
         frees_blocks = layer.window is not None and layer.window.size < context
@@ -62,24 +64,58 @@ def _grouped_by_window(layers: dict[int, AttentionLayer], context: int) -> Layer
         return None
     sizes = {kind: sum(layers[index].token_bytes for index in members) for kind, members in kinds.items()}
 
-    for parts in range(1, _MOST_GROUPS):
-        counts = {kind: -(-size * parts // min(sizes.values())) for kind, size in sizes.items()}
-        if sum(counts.values()) > _MOST_GROUPS:
-            break
-        groups = _arrange(_deal(kinds, counts), layers)
-        block_bytes = len(groups.windows) * groups.token_bytes.total()
-        if sum(sizes.values()) >= (1 - _MOST_WASTE) * block_bytes:
+    def waste(groups: LayerGroups) -> float:
+        return 1 - sum(sizes.values()) / (len(groups.windows) * groups.token_bytes.total())
+
+    wasteful = []
+    for counts in _group_counts(sizes):
+        groups = _arrange(_deal(kinds, counts, layers), layers)
+        if waste(groups) <= _MOST_WASTE:
             return groups
-    return None
+        if _is_mixed(layers) and waste(groups) <= _MOST_WASTE_IF_MIXED:
+            wasteful.append(groups)
+    return min(wasteful, key=waste, default=None)
 
 
-def _deal(kinds: dict[Window | None, list[int]], counts: dict[Window | None, int]) -> list[_Members]:
-    """By turns, so that each group has layers of every device. Groups with no window come first."""
-    groups = []
+def _is_mixed(layers: dict[int, AttentionLayer]) -> bool:
+    """Whether some have an 8-bit cache, and others an exact one."""
+    return len({layer.quantised for layer in layers.values()}) > 1
+
+
+def _group_counts(sizes: dict[Window | None, int]) -> Iterator[dict[Window | None, int]]:
+    """Cuts the smallest kind of layer into ever more groups, and the others into groups of about that size.
+
+    At first no group is larger than the smallest kind's, so that its blocks are full.
+    """
+    smallest = min(sizes.values())
+    for rounded in (ceil, floor):
+        for parts in range(1, _MOST_GROUPS):
+            counts = {kind: rounded(size * parts / smallest) for kind, size in sizes.items()}
+            if sum(counts.values()) <= _MOST_GROUPS:
+                yield counts
+
+
+def _deal(
+    kinds: dict[Window | None, list[int]], counts: dict[Window | None, int], layers: dict[int, AttentionLayer]
+) -> list[_Members]:
+    """Each layer joins its kind's lightest group, the largest layers first. Groups with no window come first.
+
+    So equal layers are dealt by turns, and each group has layers of every device.
+    """
+    groups: list[_Members] = []
     for kind in sorted(kinds, key=lambda kind: kind is not None):
-        for first in range(min(counts[kind], len(kinds[kind]))):
-            groups.append((kind, kinds[kind][first :: counts[kind]]))
+        hands: list[list[int]] = [[] for _ in range(counts[kind])]
+        for index in sorted(kinds[kind], key=lambda index: -layers[index].token_bytes):
+            min(hands, key=partial(_weight, layers, layers[index].device)).append(index)
+        groups += [(kind, hand) for hand in hands if hand]
     return groups
+
+
+def _weight(layers: dict[int, AttentionLayer], device: torch.device, hand: list[int]) -> tuple[int, int]:
+    """A group's bytes on that device, and then in all."""
+    members = [layers[index] for index in hand]
+    on_device = sum(layer.token_bytes for layer in members if layer.device == device)
+    return on_device, sum(layer.token_bytes for layer in members)
 
 
 def _borrows(layer: AttentionLayer, layers: Sequence[Layer]) -> bool:
@@ -89,7 +125,9 @@ def _borrows(layer: AttentionLayer, layers: Sequence[Layer]) -> bool:
 
 def _arrange(members: list[_Members], layers: dict[int, AttentionLayer]) -> LayerGroups:
     """Lay each group's layers along the rows of their devices."""
-    widest = max((layer.token_bytes for layer in layers.values()), default=0)
+    sizes = [layer.token_bytes for layer in layers.values()]
+    # Two 8-bit layers would just overflow the row of an exact one, so a mix has a single row.
+    row_limit = sum(sizes) if _is_mixed(layers) else max(sizes, default=0)
     places: dict[int, BlockPart] = {}
     rows: dict[tuple[torch.device, int], int] = {}
     for group, (_, indices) in enumerate(members):
@@ -97,7 +135,7 @@ def _arrange(members: list[_Members], layers: dict[int, AttentionLayer]) -> Laye
         for index in indices:
             device, size = layers[index].device, layers[index].token_bytes
             row, offset = ends.get(device, (0, 0))
-            if offset + size > widest:
+            if offset + size > row_limit:
                 row, offset = row + 1, 0
             places[index] = BlockPart(group, row, offset)
             ends[device] = row, offset + size

@@ -1,3 +1,5 @@
+import random
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -43,6 +45,15 @@ def test_groups_keep_their_kind_never_overlap_and_waste_little(model, groups):
     assert all(offset + size <= plan.rows[device, row] for device, _, row, offset, size in parts)
     for one, other in combinations(sorted(parts, key=lambda part: part[3]), 2):
         assert one[:3] != other[:3] or one[3] + one[4] <= other[3]
+
+
+@pytest.mark.parametrize("model", [layers(24, 2), layers(48, 6, cards=2), layers(60, 6, full=(4, 512))])
+def test_windows_still_free_blocks_whichever_layers_of_an_8_bit_cache_stay_exact(model):
+    draw = random.Random(0)
+    for count in range(len(model)):
+        exact = draw.sample(range(len(model)), count)
+        mixed = [replace(layer, quantised=index not in exact) for index, layer in enumerate(model)]
+        assert LOCAL in group_layers(mixed, 16_000).windows, exact
 
 
 @pytest.mark.parametrize(
