@@ -17,8 +17,8 @@ from runner.state.snapshot import Snapshot
 from runner.text.learning.known import saved_reply_format
 
 FORMAT = "llm-runner-state"
-VERSION = "2"
-_READABLE = ("1", VERSION)
+VERSION = "3"
+_READABLE = ("1", "2", VERSION)
 
 
 def encode(snapshot: Snapshot, cache: dict[str, Tensor], fingerprint: dict[str, str]) -> bytes:
@@ -67,7 +67,7 @@ def _metadata(data: bytes) -> dict[str, str]:
         raise StateError("this is not a saved state")
     version = metadata.get("version")
     if version not in _READABLE:
-        raise StateError(f"the saved state has format version {version!r:.20}; this release reads 1 and 2")
+        raise StateError(f"the saved state has format version {version!r:.20}; this release reads 1 to 3")
     return metadata
 
 

@@ -76,7 +76,7 @@ def test_a_truncated_or_altered_state_is_refused_and_changes_nothing(tiny_llm, s
 
 @pytest.mark.parametrize(
     ("metadata", "reason"),
-    [(None, "not a saved state"), ({"format": "llm-runner-state", "version": "3"}, "format version '3'")],
+    [(None, "not a saved state"), ({"format": "llm-runner-state", "version": "4"}, "format version '4'")],
 )
 def test_other_safetensors_files_are_refused(tiny_llm, metadata, reason):
     with pytest.raises(StateError, match=reason):
