@@ -1829,6 +1829,9 @@ components:
         cache_tokens:
           type: integer
           title: Cache Tokens
+        kv_cache_dtype:
+          type: string
+          title: Kv Cache Dtype
         tool_call_format:
           type: string
           title: Tool Call Format
@@ -1849,6 +1852,7 @@ components:
       - kernels
       - max_model_len
       - cache_tokens
+      - kv_cache_dtype
       - tool_call_format
       - reasoning_format
       title: LoadedModel

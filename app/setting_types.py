@@ -133,6 +133,7 @@ DType = Annotated[
     _any_case(bf16="bfloat16", fp16="float16", half="float16", fp32="float32"),
 ]
 Quantization = Annotated[Literal["none", "int8", "int4", "nf4"], _any_case(off="none")]
+KVCacheDType = Annotated[Literal["auto", "int8"], AnyCase]
 _ON = dict.fromkeys(("on", "true", "yes", "1"), "auto")
 _OFF = dict.fromkeys(("false", "no", "0"), "off")
 Switch = Annotated[Literal["auto", "off"], _any_case(**_ON, **_OFF)]

@@ -59,6 +59,7 @@ class EngineSettings(BaseSettings):
     max_memory: types.MemoryBudget = _setting(None, "Each device's budget: 20GiB, or 0=20GiB,cpu=64GB.")
     gpu_memory_utilization: types.Share | None = _setting(None, "Share of a GPU to use; usually 0.85.")
     kv_cache_bytes: types.Size | None = _setting(None, "The KV cache's budget, such as 4GiB.")
+    kv_cache_dtype: types.KVCacheDType = _setting("auto", "auto, or int8 for a KV cache in 8 bits.")
     max_model_len: types.Tokens | None = _setting(None, "The context, in tokens: 8192 or 8K.")
     max_num_seqs: PositiveInt = _setting(_LIBRARY.max_num_seqs, "Most sequences in a step.")
     max_num_batched_tokens: types.Tokens | None = _setting(None, "Most tokens in a step.")

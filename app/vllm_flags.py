@@ -17,6 +17,7 @@ _IN_THE_CHECKPOINT = (
     *("awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "auto-round", "moe_wna16"),
     *("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "gpt_oss_mxfp4", "gguf"),
 )
+_8_BIT_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head", "int8_per_token_head")
 _ADAPTER = Refused("give the adapter as the model; it is merged at load")
 _REPLICAS = Refused("run a worker for each GPU behind HAProxy")
 _CORS = Refused("leave it out; --allowed-origins allows GET and POST with any header, and no cookies")
@@ -39,6 +40,7 @@ FLAGS: dict[str, str | Refused | None] = {
     "--language-model-only": "--vision off",
     "--dtype float": "--dtype float32",
     "--quantization bitsandbytes": "--quantization nf4",
+    **{f"--kv-cache-dtype {name}": "--kv-cache-dtype int8" for name in _8_BIT_CACHES},
     "--generation-config vllm": "--generation-config off",
     '--default-chat-template-kwargs {"enable_thinking":false}': "--reasoning-effort none",
     **dict.fromkeys(
@@ -57,7 +59,7 @@ FLAGS: dict[str, str | Refused | None] = {
             *("--disable-log-requests", "--no-enable-log-requests", "--disable-log-stats"),
             *("--uvicorn-log-level *", "--seed *", "--chat-template-content-format *"),
             *("--spec-tokens *", "--num-speculative-tokens *", "--spec-method draft_model"),
-            *("--kv-cache-dtype auto", "--data-parallel-size 1", "--cpu-offload-gb 0"),
+            *("--data-parallel-size 1", "--cpu-offload-gb 0", "--calculate-kv-scales"),
             *("--distributed-executor-backend mp", "--task generate", "--runner generate"),
             *("--task embed", "--task embedding", "--task score", "--runner pooling"),
             *(f"--quantization {name}" for name in _IN_THE_CHECKPOINT),
@@ -74,7 +76,6 @@ FLAGS: dict[str, str | Refused | None] = {
     "--enable-lora": _ADAPTER,
     "--lora-modules *": _ADAPTER,
     "--hf-token *": Refused("set the variable HF_TOKEN"),
-    "--kv-cache-dtype *": Refused("leave it out; the cache has the model's dtype"),
     "--no-enable-prefix-caching": Refused('send "cache_prompt": false, or a "cache_salt"'),
     "--speculative-config *": Refused("prompt lookup is on already; --draft-model names a draft model"),
     "--tokenizer *": Refused("put its files in the model's folder; a GGUF file has its own"),

@@ -7,12 +7,17 @@ from typing import Any, Literal, get_args
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4", "nf4"]
+# vLLM's names for its own 8-bit caches mean int8 here.
+KVCacheDType = Literal[
+    "auto", "int8", "int8_per_token_head", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head"
+]
 Switch = Literal["auto", "off"]
 Vision = Literal["auto", "on", "off"]
 
 _CHOICES = {
     "dtype": DType,
     "quantization": Quantization,
+    "kv_cache_dtype": KVCacheDType,
     "native_kernels": Switch,
     "speculation": Switch,
     "vision": Vision,
@@ -55,6 +60,7 @@ class LoadOptions:
     pipeline_parallel_size: int = 1  # the fewest GPUs to split the layers over
     device_map: Mapping[str, int | str] | None = None  # accelerate's form; replaces the planned one
     kv_cache_bytes: int | None = None
+    kv_cache_dtype: KVCacheDType = "auto"  # that of the arithmetic
 
     max_model_len: int | None = None
     max_num_seqs: int = 128
@@ -75,6 +81,10 @@ class LoadOptions:
     max_image_seconds: float = 10.0  # of processor time, to decode one
 
     hf_overrides: Mapping[str, Any] | None = None  # changes to config.json, such as its `rope_scaling`
+
+    @property
+    def quantises_cache(self) -> bool:
+        return self.kv_cache_dtype != "auto"
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():

@@ -89,6 +89,7 @@ def _cases(gpus: Sequence[int]) -> Iterator[tuple[str, ModelShape, dict[str, Any
         yield f"{name} dense", _DENSE, pinned
         for quantization in ("int8", "int4", "nf4"):
             yield f"{name} {quantization}", _DENSE, pinned | {"quantization": quantization}
+        yield f"{name} int8 cache", _DENSE, pinned | {"kv_cache_dtype": "int8"}
         yield f"{name} experts", _MIXTURE, pinned
         yield f"{name} int4 experts", _MIXTURE, pinned | {"quantization": "int4"}
     if len(gpus) > 1:

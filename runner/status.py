@@ -21,6 +21,7 @@ class ModelInfo:
     weight_bytes: int
     cache_bytes: int
     cache_tokens: int
+    kv_cache_dtype: str = "auto"  # "int8" if any layer's is; otherwise it has the type of the arithmetic
     block_size: int
     max_model_len: int
     max_num_seqs: int

@@ -194,3 +194,12 @@ def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def save_with_huge_key_bias(folder) -> Path:
+    """A Qwen2 whose first layer has a bias of 400 in a slowly turning channel of its last key head."""
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(folder, "qwen2"))
+    with torch.no_grad():
+        model.model.layers[0].self_attn.k_proj.bias[-1] = 400
+    model.save_pretrained(folder)
+    return Path(folder)

@@ -72,6 +72,7 @@ class LoadedModel(BaseModel):
     kernels: list[str]
     max_model_len: int
     cache_tokens: int
+    kv_cache_dtype: str
     tool_call_format: str = Field(description="One call as the model writes it, with «slots».")
     reasoning_format: str | None
 

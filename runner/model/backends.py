@@ -71,6 +71,12 @@ class PagedBackend:
         return "cuda" in self.kernels and self.is_native
 
     @property
+    def quantised_layers(self) -> dict[int, AttentionLayer]:
+        """Those whose cache has 8 bits, by index."""
+        layers = enumerate(self.layers)
+        return {index: it for index, it in layers if isinstance(it, AttentionLayer) and it.quantised}
+
+    @property
     def state_bytes(self) -> Counter[torch.device]:
         """Of one slot."""
         sizes: Counter[torch.device] = Counter()
@@ -187,7 +193,7 @@ def _paged_backend(
         own = [layer for layer in layers if layer.device.type == device_type]
         attention = _checked_attention(own, options)
         has_rivals = device_type == "cuda" and attention is not _REFERENCE.attention
-        tuned = _tuned_attention(own, options, context) if has_rivals else {}
+        tuned = tuned_attention(own, options, context) if has_rivals else {}
         kernels[device_type] = Kernels(attention, _checked_recurrences(own, options), tuned)
     backend = PagedBackend(layers, group_layers(layers, context), kernels)
     native_fault = backend_fault(model, backend, probe, threads)
@@ -218,7 +224,7 @@ def _checked_attention(layers: list[Layer], options: LoadOptions) -> PagedAttent
     return kernel if _passes(f"{kernel.name} attention", faults) else _REFERENCE.attention
 
 
-def _tuned_attention(
+def tuned_attention(
     layers: list[Layer], options: LoadOptions, context: int
 ) -> dict[AttentionLayer, PagedAttention]:
     """For the kinds of layer on a GPU whose long prompts one of torch's kernels reads faster."""

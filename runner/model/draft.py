@@ -41,6 +41,7 @@ def plan_draft(
         vision="off",
         device_map={"": device},
         gpu_memory_utilization=1.0,
+        kv_cache_dtype=options.kv_cache_dtype,
         max_num_seqs=min(options.max_num_seqs, _MOST_STREAMS),
         max_num_batched_tokens=_STEP_TOKENS,
         block_size=options.block_size,

@@ -15,6 +15,7 @@ from runner.checkpoint.hub.download import resolve_model
 from runner.engine.cache.layout import CacheLayout
 from runner.kernels.top_filter import TRITON_TOP_FILTER, reference_top_filter
 from runner.model.backends import PagedBackend, choose_top_filter
+from runner.model.cache_dtype import Measure
 from runner.model.draft import DraftPlan, plan_draft
 from runner.model.encoder.loading import serve_encoder
 from runner.model.graphs.buckets import Buckets, GraphLimits
@@ -57,6 +58,10 @@ class Peers:
         """Inside the block, a pass is that of the whole model."""
         return nullcontext()
 
+    def mean(self, measure: Measure) -> list[float]:
+        """Run `measure`, which may run the whole model, and average each of its figures over the ranks."""
+        return measure()
+
     def settle(
         self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
     ) -> tuple[TunedModel, CacheLayout, GraphLimits | None]:
@@ -97,7 +102,7 @@ def load_planned(
     network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
     if checkpoint.is_encoder:
         encoder = serve_encoder(model, network, checkpoint, load_plan, options, threads)
-        _log_summary(encoder.info, load_plan.context)
+        _log_summary(encoder.info, load_plan.context, options)
         return with_tasks(encoder, checkpoint, options)
     exact_products = Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact
     vision = TowerLoading(load_plan, options, reads_tower=peers.is_first)
@@ -105,7 +110,7 @@ def load_planned(
         peers.meet(network, partial(take_probe, network, load_plan, options))
         with peers.together():
             vision.take_probe(network)
-        tuned = tune(network, load_plan, options, threads)
+        tuned = tune(network, load_plan, options, threads, peers.mean)
     rope = steer_rope(network, load_plan.context)
     top_filter = choose_top_filter(account.gpus, tuned.probe.vocab_size, options)
 
@@ -134,6 +139,7 @@ def load_planned(
         weight_bytes=resident_bytes(network) + vision.weight_bytes,
         cache_bytes=cache_bytes(tuned.backend, load_plan, layout),
         cache_tokens=layout.tokens(context),
+        kv_cache_dtype="int8" if tuned.has_quantised_cache else "auto",
         block_size=options.block_size,
         max_model_len=context,
         max_num_seqs=sequences,
@@ -141,7 +147,7 @@ def load_planned(
         sampling_defaults=advised_sampling(checkpoint.generation),
         vision=vision.tower is not None,
     )
-    _log_summary(info, load_plan.context)
+    _log_summary(info, load_plan.context, options)
 
     executor = peers.join(executor)
     rope_switch = None
@@ -221,14 +227,17 @@ def _rehearse(
     return rooms, sample.buckets.limits if isinstance(sample, GraphExecutor) else None
 
 
-def _log_summary(info: ModelInfo, wanted_context: int) -> None:
+def _log_summary(info: ModelInfo, wanted_context: int, options: LoadOptions) -> None:
     logger.info("Device map: %s", "; ".join(f"{device}: {part}" for device, part in info.device_map.items()))
     form = "" if info.quantization == "none" else f" ({info.quantization})"
     logger.info("Weights: %s%s; arithmetic in %s", size_text(info.weight_bytes), form, info.dtype)
     logger.info("Kernels: %s", ", ".join(info.kernels))
     if info.cache_tokens:
-        logger.info("Cache: %s tokens in %s", f"{info.cache_tokens:,}", size_text(info.cache_bytes))
+        form = "" if info.kv_cache_dtype == "auto" else f" ({info.kv_cache_dtype})"
+        logger.info("Cache: %s tokens in %s%s", f"{info.cache_tokens:,}", size_text(info.cache_bytes), form)
     if info.max_model_len < wanted_context:
+        can_shrink = info.paged and not options.quantises_cache
+        cure = "; KV_CACHE_DTYPE=int8 makes room for more" if can_shrink else ""
         logger.info(
-            "Context: %d tokens, all that the cache holds, not %d", info.max_model_len, wanted_context
+            "Context: %d tokens, all that the cache holds, not %d%s", info.max_model_len, wanted_context, cure
         )

@@ -17,6 +17,7 @@ from runner.model.backends import native_attention
 from runner.model.draft import DraftPlan
 from runner.model.local import plan_whole
 from runner.model.memory.budgets import describe_budgets
+from runner.model.memory.footprint import Footprint
 from runner.model.memory.placement import describe_map
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.placement import plan_first_rank
@@ -121,14 +122,23 @@ def _planned(
         try:
             *_, load_plan, draft = plan_first_rank(model, options, Seat.on_one_machine(0, size), find)
             shard = size_text(load_plan.footprint.weight_bytes)
-            return f": {shard} of weights on each of {size} ranks", draft
+            cache = _cache_note(load_plan.footprint, options)
+            return f": {shard} of weights on each of {size} ranks{cache}", draft
         except ModelLoadError as error:
             unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
     checkpoint, load_plan, draft = plan_whole(model, options, find)
     shares = describe_map(load_plan.device_map, load_plan.footprint)
     places = "; ".join(f"{device}: {share}" for device, share in shares.items())
     purpose = f", for {describe_purpose(checkpoint.pooler)}" if checkpoint.pooler else ""
-    return f"{unsplit}: {size_text(load_plan.footprint.weight_bytes)} of weights ({places}){purpose}", draft
+    weights = f"{size_text(load_plan.footprint.weight_bytes)} of weights ({places})"
+    return f"{unsplit}: {weights}{_cache_note(load_plan.footprint, options)}{purpose}", draft
+
+
+def _cache_note(footprint: Footprint, options: LoadOptions) -> str:
+    if not options.quantises_cache:
+        return ""
+    thousand_tokens = 1000 * footprint.token_bytes * len(footprint.layers)
+    return f", with an 8-bit KV cache of {size_text(thousand_tokens)} for every 1,000 tokens"
 
 
 def _humming() -> str:

@@ -19,6 +19,7 @@ from runner.model.precision import Precision
 # Errors are root mean squares, as a share of the spread of the right values. A wrong path is off by
 # about 1; in half precision, or with quantised activations, a change of batch shape alone moves logits.
 _EXACT, _DEQUANTISED, _ROUNDED, _QUANTISED = 2e-3, 0.02, 0.12, 0.25
+_FOR_QUANTISED_CACHE = 0.12  # is added to those
 
 _PROBE_TOKENS = 40
 _STATE_SLOTS = 4  # each sequence writes two by turns
@@ -39,7 +40,7 @@ class Probe:
             for size in (length, max(3, length // 4))
         )
         self._block_size, self._blocks_each = block_size, -(-length // block_size)
-        self.tolerance = tolerance
+        self._tolerance = tolerance
         self._steps = probe_steps(long, short, self._blocks_each)
         self._long = long
         self._alone = [_own_logits(model, tokens) for tokens in (long, short)]
@@ -53,11 +54,16 @@ class Probe:
         blocks = 2 * self._blocks_each * len(windows)
         return CacheLayout(blocks, self._block_size, windows, _STATE_SLOTS * has_states)
 
+    def tolerance_on(self, executor: Executor) -> float:
+        if isinstance(executor, PagedExecutor) and executor.cache.is_quantised:
+            return self._tolerance + _FOR_QUANTISED_CACHE
+        return self._tolerance
+
     def fault(self, executor: Executor) -> str | None:
         """Why `executor`, whose cache is no smaller than `layout`, cannot be trusted; None if it can."""
         steps = [self._spans(executor, turn) for turn in range(len(self._steps))]
         try:
-            return self._steps_fault(lambda spans: executor.forward(Plan(spans)), steps)
+            return self._steps_fault(executor, lambda spans: executor.forward(Plan(spans)), steps)
         finally:
             executor.private.forget(0)
             executor.private.forget(1)
@@ -65,27 +71,27 @@ class Probe:
     def streams_fault(self, executor: PagedExecutor, run: RunStep, streams: int) -> str | None:
         """After `fault`: whether `run` gets the last step right, with its two spans repeated to that many."""
         last = self._spans(executor, len(self._steps) - 1)
-        return self._steps_fault(run, [[last[row % 2] for row in range(streams)]])
+        return self._steps_fault(executor, run, [[last[row % 2] for row in range(streams)]])
 
     def prompt_fault(self, executor: PagedExecutor, run: RunStep, most_tokens: int) -> str | None:
         """Whether `run` gets a step with one prompt right."""
         width = min(len(self._long), most_tokens)
         (table,) = self._steps[0][0].tables
         span = Span.of(0, self._long, 0, width, table.blocks, outputs=min(_OUTPUTS, width))
-        return self._steps_fault(run, [[spread(span, executor.cache.layout)]])
+        return self._steps_fault(executor, run, [[spread(span, executor.cache.layout)]])
 
     def step(self, executor: Executor) -> Callable[[], StepOutput]:
         """A small step that can be run again and again."""
         return partial(executor.forward, Plan(self._spans(executor, 0)))
 
-    def _steps_fault(self, run: RunStep, steps: list[list[Span]]) -> str | None:
+    def _steps_fault(self, executor: Executor, run: RunStep, steps: list[list[Span]]) -> str | None:
         spans = [span for step in steps for span in step]
         expected = torch.cat([self._alone[span.key][span.end - span.outputs : span.end] for span in spans])
 
         def actual() -> Tensor:
             return centred(torch.cat([run(step).logits for step in steps]))
 
-        return mismatch(actual, centred(expected), self.tolerance)
+        return mismatch(actual, centred(expected), self.tolerance_on(executor))
 
     def _spans(self, executor: Executor, turn: int) -> list[Span]:
         if isinstance(executor, PagedExecutor):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from runner.engine.cache.layout import CacheLayout
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend
+from runner.model.cache_dtype import MeanOverRanks, with_quantised_cache
 from runner.model.graphs.buckets import Buckets
 from runner.model.graphs.recording import with_graphs
 from runner.model.interface import Executor
@@ -30,6 +30,10 @@ class TunedModel:
     threads: int
     all_ranks_pass: Callable[[bool], bool] = bool  # given whether this one has passed a check
 
+    @property
+    def has_quantised_cache(self) -> bool:
+        return isinstance(self.backend, PagedBackend) and bool(self.backend.quantised_layers)
+
     def executor(self, layout: CacheLayout, buckets: Buckets | None = None) -> Executor:
         """With a new cache, and with a graph for each of `buckets` if they pass the probe."""
         if buckets is not None and isinstance(self.backend, PagedBackend):
@@ -46,18 +50,38 @@ def take_probe(model: Any, load_plan: LoadPlan, options: LoadOptions) -> Probe:
     return Probe(model, context=max(context, 4), block_size=options.block_size, tolerance=tolerance)
 
 
-def tune(model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int) -> TunedModel:
+def tune(
+    model: Any, load_plan: LoadPlan, options: LoadOptions, threads: int, mean_over_ranks: MeanOverRanks
+) -> TunedModel:
     """Changes `model` in place. Raises ModelLoadError if no backend gives its logits."""
     scaling = rope_scaling(model.config.get_text_config())
     obstacle = None
     if scaling and scaling.dynamic and load_plan.context > scaling.switch:
         obstacle = f"past {scaling.switch} tokens its cached keys depend on the prompt's length"
     probe = take_probe(model, load_plan, options)
-    backend = choose_backend(model, probe, options, threads, load_plan.context, obstacle)
-    tuner = Tuner(partial(backend_fault, model, backend, probe, threads))
-    if isinstance(backend, PagedBackend) and backend.is_native:
-        eager = backend.executor(model, backend.probe_layout(probe), threads)
-        if backend.uses_triton:
+    backend = exact = choose_backend(model, probe, options, threads, load_plan.context, obstacle)
+    if options.quantises_cache:
+        backend = with_quantised_cache(
+            model,
+            exact,
+            probe,
+            options,
+            threads=threads,
+            context=load_plan.context,
+            mean_over_ranks=mean_over_ranks,
+        )
+
+    def swap_fault() -> str | None:
+        """On the exact cache too, where no rounding hides a small error."""
+        fault = backend_fault(model, exact, probe, threads)
+        if fault or backend is exact:
+            return fault
+        return backend_fault(model, backend, probe, threads)
+
+    tuner = Tuner(swap_fault)
+    if isinstance(exact, PagedBackend) and exact.is_native:
+        eager = exact.executor(model, exact.probe_layout(probe), threads)
+        if exact.uses_triton:
             from runner.model.swaps.cuda import tune_for_gpu  # imports Triton
 
             tune_for_gpu(model, tuner, probe.step(eager))

@@ -38,6 +38,7 @@ def serve(monkeypatch, tmp_path):
             "--max-model-len 8k --max-num-batched-tokens 2K",
             {"max_model_len": 8000, "max_num_batched_tokens": 2048},
         ),
+        ("--kv-cache-dtype fp8_E5M2 --calculate-kv-scales", {"kv_cache_dtype": "int8"}),
         ("--max-model-len 25.6k", {"max_model_len": 25_600}),
         ("--max-model-len -1 a/b", {"max_model_len": None, "model_id": "a/b"}),
         ("-q bitsandbytes --load-format bitsandbytes", {"quantization": "nf4"}),
@@ -84,10 +85,10 @@ def test_their_key_guards_the_worker_however_it_is_given(serve):
 
 
 def test_all_that_cannot_be_honoured_is_refused_at_once_and_no_value_is_shown(serve):
-    line = "a/b --kv-cache-dtype fp8 --enable-sleep-mode --hf-token hush --api-key hush hush2 --capcity 3"
+    line = "a/b --cpu-offload-gb 8 --enable-sleep-mode --hf-token hush --api-key hush hush2 --capcity 3"
     error = serve(f"{line} --load-format tensorizer --allowed-methods GET POST --enable-prefix-caching")
     assert re.findall(r"^  (--[\w-]+)", error, re.M) == [
-        *("--kv-cache-dtype", "--enable-sleep-mode", "--hf-token", "--api-key", "--capcity"),
+        *("--cpu-offload-gb", "--enable-sleep-mode", "--hf-token", "--api-key", "--capcity"),
         *("--load-format", "--allowed-methods"),
     ]
     assert "did you mean --capacity?" in error

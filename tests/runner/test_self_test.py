@@ -25,6 +25,7 @@ def test_with_no_model_it_checks_every_form_of_weights_on_random_ones():
     assert {f"cpu {case}: replies" for case in ("dense", "int8", "int4", "nf4", "experts")} <= findings.keys()
     assert "times plain torch's, with native attention" in findings["cpu dense: replies"].detail
     assert findings["cpu dense: fused decoder layers"].ok
+    assert {"cpu int8 cache: 8-bit KV cache", "cpu int8 cache: replies"} <= findings.keys()
 
 
 def test_a_wrong_kernel_is_named_and_the_other_paths_still_pass(cards, tiny_model, monkeypatch):

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.kernels.layer_cache import token_bytes
+from runner.kernels.paged import HeadShape
+
 
 @dataclass(frozen=True)
 class LayerFootprint:
@@ -24,6 +27,7 @@ class Footprint:
     layers: list[LayerFootprint]
     last: dict[str, int]  # the final norm and the head
     token_bytes: int  # of cache, for one token in one layer
+    exact_token_bytes: int  # the same without KV_CACHE_DTYPE, which the padded backend ignores
     vocab_size: int
     tower_bytes: int = 0  # a vision tower's weights and activations, on the first device
 
@@ -32,7 +36,9 @@ class Footprint:
         return sum(self.first.values()) + sum(layer.size for layer in self.layers) + sum(self.last.values())
 
 
-def measure_footprint(skeleton: Any, sizes: Mapping[str, int], arithmetic: torch.dtype) -> Footprint:
+def measure_footprint(
+    skeleton: Any, sizes: Mapping[str, int], arithmetic: torch.dtype, cache_dtype: torch.dtype
+) -> Footprint:
     """`sizes` has the bytes of each parameter that will not be held plain, in the type of the arithmetic."""
     plain = arithmetic.itemsize
     by_id = {id(it): sizes.get(name, it.numel() * plain) for name, it in skeleton.named_parameters()}
@@ -58,7 +64,8 @@ def measure_footprint(skeleton: Any, sizes: Mapping[str, int], arithmetic: torch
         side = last if past_layers and own and len(own) == len(parameters) else first
         side[name] = size(own)
     vocab_size = skeleton.config.get_text_config().vocab_size
-    return Footprint(first, layers, last, _token_values(skeleton.config) * plain, vocab_size)
+    cached, exact = (_token_bytes(skeleton.config, dtype) for dtype in (cache_dtype, arithmetic))
+    return Footprint(first, layers, last, cached, exact, vocab_size)
 
 
 def _layer_stack(model: nn.Module) -> str:
@@ -84,14 +91,14 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _token_values(config: Any) -> int:
+def _token_bytes(config: Any, dtype: torch.dtype) -> int:
     """The mean over the layers, which may each have heads of their own."""
     text = config.get_text_config()
     layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-    return -(-sum(map(_layer_values, layers)) // len(layers))
+    return -(-sum(token_bytes(_head_shape(layer), dtype) for layer in layers) // len(layers))
 
 
-def _layer_values(config: Any) -> int:
+def _head_shape(config: Any) -> HeadShape:
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim)
+    return HeadShape(getattr(config, "num_key_value_heads", None) or heads, head_dim, head_dim)

@@ -107,7 +107,9 @@ def _plan(
     if stored != "none":
         precision = Precision(arithmetic, stored, is_stored_quantised=True)
     packing = plan_packing(checkpoint, target)
-    footprint = replace(measure_footprint(skeleton, packing.sizes, arithmetic), tower_bytes=tower_bytes)
+    cache_dtype = torch.int8 if options.quantises_cache else arithmetic
+    footprint = measure_footprint(skeleton, packing.sizes, arithmetic, cache_dtype)
+    footprint = replace(footprint, tower_bytes=tower_bytes)
     context = _context(checkpoint, options.max_model_len)
 
     least = min(context, _USUAL_CONTEXT)

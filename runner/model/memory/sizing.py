@@ -32,7 +32,7 @@ def token_bytes(backend: PagedBackend | PaddedBackend, load_plan: LoadPlan) -> d
     if isinstance(backend, PagedBackend):
         return backend.groups.token_bytes
     gpus = [torch.device("cuda", device) for device in gpus_of(load_plan.budgets)]
-    total = load_plan.footprint.token_bytes * len(load_plan.footprint.layers) * _PADDED_COPIES
+    total = load_plan.footprint.exact_token_bytes * len(load_plan.footprint.layers) * _PADDED_COPIES
     return dict.fromkeys(gpus or [_CPU], total // max(1, len(gpus)))
 
 

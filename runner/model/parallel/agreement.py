@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.model.backends import PagedBackend, backend_fault
+from runner.model.cache_dtype import Measure
 from runner.model.graphs.buckets import GraphLimits
 from runner.model.graphs.executor import GraphExecutor
 from runner.model.interface import Executor
@@ -53,6 +55,7 @@ class Agreement(Peers):
                 "MAX_MODEL_LEN": load_plan.context,
                 "HF_OVERRIDES": options.hf_overrides,
                 "VISION": load_plan.tower is not None,
+                "KV_CACHE_DTYPE": options.quantises_cache,
                 "BLOCK_SIZE": options.block_size,
                 "MAX_NUM_SEQS": options.max_num_seqs,
                 "MAX_NUM_BATCHED_TOKENS": options.max_num_batched_tokens,
@@ -74,6 +77,12 @@ class Agreement(Peers):
         yield
         self.collectives.are_joined = False
 
+    def mean(self, measure: Measure) -> list[float]:
+        self._link.barrier()
+        with self.together():
+            own = measure()
+        return [fmean(figures) for figures in zip(*self._link.all_gather_object(own), strict=True)]
+
     def settle(
         self, tuned: TunedModel, layout: CacheLayout, graphs: GraphLimits | None
     ) -> tuple[TunedModel, CacheLayout, GraphLimits | None]:
@@ -83,7 +92,11 @@ class Agreement(Peers):
         small = backend.executor(tuned.model, backend.probe_layout(self._probe), tuned.threads)
         self._collectives_of_a_pass = collectives_of(small, self.collectives)
         self._require_same(
-            {"kernels": str(self._collectives_of_a_pass), "groups of layers": str(layout.windows)}
+            {
+                "kernels": str(self._collectives_of_a_pass),
+                "groups of layers": str(layout.windows),
+                "layers with an 8-bit cache": list(backend.quantised_layers),
+            }
         )
         self._link.timeout = max(self._timeout, _CHECK_SECONDS)
         self.collectives.are_joined = True

@@ -17,7 +17,7 @@ from runner.model.parallel.link import FOR_EVER
 from runner.model.parallel.lockstep import StepFaultError, together
 from runner.model.parallel.plans import PlanCodec
 
-_BY_HEAD = ("keys.", "values.")  # the saved cache's tensors of [positions, heads, size]
+_BY_HEAD = ("keys.", "values.", "scales.")  # the saved cache's tensors of [positions, heads, size]
 _FAREWELL_SECONDS = 2.0
 
 

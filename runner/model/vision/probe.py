@@ -74,4 +74,4 @@ class ImageProbe:
                 rows.append(executor.forward(Plan([spread(span, layout, turn)])).logits)
             return centred(torch.cat(rows))
 
-        return mismatch(logits, centred(self._logits), tuned.probe.tolerance)
+        return mismatch(logits, centred(self._logits), tuned.probe.tolerance_on(executor))

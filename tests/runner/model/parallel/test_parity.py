@@ -12,8 +12,8 @@ from runner.model.swaps.cpu import FUSED
 from tests import checkpoints
 from tests.checkpoints import TOKENS, gap, own_logprobs, save_source
 from tests.oracle import TINY_TOKENS, Oracle, engine_held, greedy, runtime_of, tiny_prompt
-from tests.runner.model.steps import span
-from tests.tiny import save_tiny_model
+from tests.runner.model.steps import relative_error, span
+from tests.tiny import save_tiny_model, save_with_huge_key_bias
 
 SMALL = {"dtype": "float32", "block_size": 8, "max_num_batched_tokens": 48}
 
@@ -132,6 +132,21 @@ def test_a_state_opens_at_any_number_of_ranks(split, tiny_model):
                 assert reply.usage.cached_tokens == len(prompt) + len(tokens) - 1
                 tokens, state = tokens + reply.token_ids, context.save_state()
         assert tokens == expected
+
+
+def test_ranks_agree_on_which_layers_cache_8_bits_and_save_what_one_would(split, tmp_path):
+    """Only the second rank holds the head whose keys are too large."""
+    model, options = save_with_huge_key_bias(tmp_path), SMALL | {"kv_cache_dtype": "int8"}
+    with split(model, **options) as two, LLMPipeline(model, **options) as one:
+        assert two.info.kv_cache_dtype == "int8"
+        for saving, loading in ((two, one), (one, two)):
+            with saving.context() as first, loading.context() as second:
+                first.eval(tiny_prompt(30, saving is one))
+                second.load_state(first.save_state())
+                assert second.generate([7], greedy(1)).usage.cached_tokens == 30
+                second.truncate(31)
+                first.eval([7])
+                assert relative_error(second.logits, first.logits) < 1e-2
 
 
 def test_a_whole_draft_model_runs_beside_rank_0(split, tiny_model):
