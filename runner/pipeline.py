@@ -12,6 +12,7 @@ import numpy as np
 
 from runner.engine.loop import CLOSED
 from runner.errors import InvalidRequestError
+from runner.images.reader import Requester
 from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import PoolingInput, PoolingParams, Prompt, SamplingParams
@@ -165,7 +166,8 @@ class LLMPipeline:
         if prompt == "" and not add_special_tokens:
             return []
         encoder = self._lease.runtime.preparer.encoder
-        return encoder.encode(prompt, add_special_tokens=add_special_tokens, cancelled=cancelled).token_ids
+        requester = Requester(cancelled=cancelled)
+        return encoder.encode(prompt, add_special_tokens=add_special_tokens, requester=requester).token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of `token_ids`, special tokens included."""

@@ -8,8 +8,9 @@ from runner.engine.cache.hashes import hash_blocks
 from runner.engine.inputs import RequestInputs
 from runner.engine.sequence import Sequence as EngineSequence
 from runner.errors import InvalidRequestError
-from runner.images.reader import ImageReader
+from runner.images.reader import ImageReader, Requester
 from runner.model.interface import ServedModel
+from runner.model.resources import cpu_limit
 from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import Prompt, SamplingParams
@@ -35,7 +36,7 @@ class Preparer:
             eos_token_ids=model.eos_token_ids,
             chat_template=chat_template,
             max_grammar_bytes=options.max_grammar_bytes,
-            images=ImageReader(options) if model.tower else None,
+            images=ImageReader(options, _image_threads()) if model.tower else None,
             image_format=model.tower.family if model.tower else None,
         )
         self._grammars = GrammarCompiler(
@@ -56,7 +57,7 @@ class Preparer:
         cancelled: threading.Event | None = None,
     ) -> Request:
         require_task(self._model.info, "generate")
-        encoded = self.encoder.encode(prompt, params, cancelled=cancelled)
+        encoded = self.encoder.encode(prompt, params, requester=Requester(cache_salt, cancelled))
         recipe = self.recipe(encoded, params, cancelled)
         request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt, inputs=encoded.inputs)
         if not (cache_prompt and self._model.info.paged):
@@ -67,7 +68,11 @@ class Preparer:
         return replace(request, _block_hashes={size: sequence.block_hashes})
 
     def extend(
-        self, tokens: list[int], prompt: Prompt | None, params: SamplingParams | None = None
+        self,
+        tokens: list[int],
+        prompt: Prompt | None,
+        params: SamplingParams | None = None,
+        cache_salt: str | None = None,
     ) -> EncodedPrompt:
         """`tokens` followed by text or ids. Messages are a whole conversation, and stand alone."""
         is_empty = isinstance(prompt, Sequence) and not prompt
@@ -75,7 +80,9 @@ class Preparer:
             if not tokens:
                 raise InvalidRequestError("the context is empty; give it text or token ids first", "prompt")
             return EncodedPrompt(list(tokens))
-        added = self.encoder.encode(prompt, params, add_special_tokens=not tokens)
+        added = self.encoder.encode(
+            prompt, params, add_special_tokens=not tokens, requester=Requester(cache_salt)
+        )
         if added.is_chat:
             return added
         length = len(tokens) + len(added.token_ids)
@@ -137,3 +144,8 @@ class Preparer:
                 return None
             raise
         return source
+
+
+def _image_threads() -> int:
+    """A quarter of the cores, and at most four: each may hold the largest image at its full size."""
+    return min(4, max(1, cpu_limit() // 4))

@@ -205,7 +205,9 @@ class Context:
 
     def _encode(self, prompt: Prompt | None, params: SamplingParams | None = None) -> EncodedPrompt:
         """All the tokens that the context will hold once it has `prompt`."""
-        encoded = self._lease.runtime.preparer.extend(self._snapshot.tokens, prompt, params)
+        encoded = self._lease.runtime.preparer.extend(
+            self._snapshot.tokens, prompt, params, self._snapshot.cache_salt
+        )
         return encoded if encoded.is_chat else replace(encoded, inputs=self._snapshot.inputs)
 
     def _request(self, tokens: list[int], recipe: Recipe, inputs: RequestInputs | None = None) -> Request:

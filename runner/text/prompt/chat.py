@@ -1,12 +1,11 @@
 """Turn a conversation into a prompt's text, with the format and the grammar of its reply."""
 
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import InvalidRequestError
-from runner.images.reader import ImageReader, InputImage
+from runner.images.reader import ImageReader, InputImage, Requester
 from runner.params import Chat, SamplingParams
 from runner.sampling.grammar import GrammarSource, grammar_source
 from runner.text.lark import Lark
@@ -84,11 +83,11 @@ class ChatWriter:
             if text in markup and (token in vocabulary.special or text[0] + text[-1] == "<>")
         }
 
-    def write(self, chat: Chat, params: SamplingParams, cancelled: threading.Event | None) -> ChatPrompt:
+    def write(self, chat: Chat, params: SamplingParams, requester: Requester) -> ChatPrompt:
         toolbox = Toolbox(chat.tools, chat.tool_choice)
         continues = bool(chat.continue_final_message)
         messages, images = clean_messages(
-            chat.messages, toolbox, self._image_reader, cancelled, continues_last=continues
+            chat.messages, toolbox, self._image_reader, requester, continues_last=continues
         )
         return replace(self._write(chat, params, messages, toolbox), images=tuple(images))
 

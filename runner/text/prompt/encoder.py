@@ -1,7 +1,6 @@
 """Turn any kind of prompt into token ids, and say how its reply is to be read."""
 
 import logging
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -9,7 +8,7 @@ from typing import Any
 
 from runner.engine.inputs import RequestInputs
 from runner.errors import InvalidRequestError
-from runner.images.reader import ImageReader, InputImage
+from runner.images.reader import ANYONE, ImageReader, InputImage, Requester
 from runner.options import LoadOptions
 from runner.params import Chat, Infill, Prompt, SamplingParams
 from runner.sampling.grammar import GrammarSource
@@ -76,13 +75,13 @@ class PromptEncoder:
         params: SamplingParams | None = None,
         *,
         add_special_tokens: bool = True,
-        cancelled: threading.Event | None = None,
+        requester: Requester = ANYONE,
     ) -> EncodedPrompt:
         """`add_special_tokens` applies to raw text; a chat template writes its own."""
         params = params or SamplingParams()
         keep = self._tokens_to_keep(params)
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, params, keep, cancelled)
+            return self._encode_chat(prompt, params, keep, requester)
         if isinstance(prompt, Infill):
             encoded = self._encode_text(self._infills.write(prompt), add_special_tokens, keep)
             return replace(encoded, stop_token_ids=self._infills.stop_token_ids)
@@ -92,7 +91,7 @@ class PromptEncoder:
         if isinstance(items, bytes) or not isinstance(items, Sequence):
             raise InvalidRequestError("prompt must be text, token ids or a list of messages", "prompt")
         if items and isinstance(items[0], Mapping):
-            return self._encode_chat(Chat(items), params, keep, cancelled)
+            return self._encode_chat(Chat(items), params, keep, requester)
         return EncodedPrompt(self._checked(items, "prompt", keep))
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
@@ -107,10 +106,10 @@ class PromptEncoder:
         return EncodedPrompt(self._checked(ids, "prompt", keep))
 
     def _encode_chat(
-        self, chat: Chat, params: SamplingParams, keep: int | None, cancelled: threading.Event | None
+        self, chat: Chat, params: SamplingParams, keep: int | None, requester: Requester
     ) -> EncodedPrompt:
         try:
-            written = self._writer.write(chat, params, cancelled)
+            written = self._writer.write(chat, params, requester)
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply", "messages") from None
         form, inputs = self._image_format, None

@@ -1,12 +1,10 @@
 """Take the images out of a conversation, and mark their places for the chat template."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
-from runner.errors import GenerationError
 from runner.images.errors import ImageError
-from runner.images.reader import ImageReader, InputImage
+from runner.images.reader import ImageReader, InputImage, Requester
 from runner.images.sources import IMAGE_TYPES
 from runner.text.learning.abilities import Abilities
 from runner.text.prompt.checks import invalid
@@ -29,11 +27,11 @@ class ConversationImages:
         reader: ImageReader,
         messages: list[Record],
         question: int | None,
-        cancelled: threading.Event | None,
+        requester: Requester,
     ) -> None:
         self.images: list[InputImage] = []
         self._reader = reader
-        self._cancelled = cancelled
+        self._requester = requester
         counts = list(map(_count_images, messages))
         in_question = 0 if question is None else counts[question]
         if in_question > reader.max_images:
@@ -48,10 +46,8 @@ class ConversationImages:
         if self._left_to_drop and not is_question:
             self._left_to_drop -= 1
             return _note("is among the oldest of too many")
-        if self._cancelled is not None and self._cancelled.is_set():
-            raise GenerationError("the request was cancelled")
         try:
-            self.images.append(self._reader.read(part))
+            self.images.append(self._reader.read(part, self._requester))
         except ImageError as error:
             if is_question:
                 raise invalid(where, f"has an image that {error}") from None

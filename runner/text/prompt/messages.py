@@ -2,11 +2,10 @@
 
 import json
 import re
-import threading
 from collections.abc import Mapping
 from typing import Any
 
-from runner.images.reader import ImageReader, InputImage
+from runner.images.reader import ImageReader, InputImage, Requester
 from runner.text.prompt.checks import invalid, objects
 from runner.text.prompt.images import ConversationImages
 from runner.text.prompt.parts import Content
@@ -32,7 +31,7 @@ def clean_messages(
     given: Any,
     toolbox: Toolbox,
     reader: ImageReader | None,
-    cancelled: threading.Event | None,
+    requester: Requester,
     *,
     continues_last: bool,
 ) -> tuple[list[Record], list[InputImage]]:
@@ -46,7 +45,7 @@ def clean_messages(
     for index, message in enumerate(messages):
         message["role"] = _clean_role(message.get("role"), f"messages[{index}].role")
     question = _open_question(messages[:-1] if continues_last else messages)
-    images = None if reader is None else ConversationImages(reader, messages, question, cancelled)
+    images = None if reader is None else ConversationImages(reader, messages, question, requester)
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         content = Content(f"{where}.content", message["role"], index == question, toolbox, images)

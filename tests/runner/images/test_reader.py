@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from runner import LoadOptions
 from runner.images.decoder import Decoder
 from runner.images.errors import ImageError
-from runner.images.reader import ImageReader
+from runner.images.reader import ImageReader, Requester
 from tests.e2e.worker import wait_until
 from tests.images import BLUE, GREEN, RED, WHITE, data_url, flag, image_part, saved
 
@@ -166,6 +166,15 @@ def test_a_file_is_decoded_once_for_its_first_use_and_not_for_later_turns(monkey
     assert len(decoded) == 1
     assert_shows(again, FLAG)
     assert len(decoded) == 2
+    reader.read(image_part(PNG), Requester("another tenant"))
+    assert len(decoded) == 3
+
+
+def test_pixels_are_not_kept_for_a_request_that_has_ended(reader):
+    image = reader.read(image_part(flag((7, 7))))
+    assert reader._unused
+    del image
+    wait_until(lambda: gc.collect() >= 0 and not reader._unused, "they are freed")
 
 
 def test_a_crowd_has_only_one_image_in_use_at_a_time(reader):

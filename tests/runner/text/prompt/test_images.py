@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from runner import GenerationError, InvalidRequestError, LoadOptions
-from runner.images.reader import ImageReader
+from runner.images.reader import ImageReader, Requester
 from runner.text.prompt.encoder import PromptEncoder
 from tests.families import FAMILIES, real, tokenizer_for
 from tests.images import flag, image_part, text_part
@@ -110,7 +110,7 @@ def test_no_image_is_read_for_a_request_that_was_cancelled(encode):
     cancelled = threading.Event()
     cancelled.set()
     with pytest.raises(GenerationError, match="cancelled"):
-        encode([say("user", picture(2))], cancelled=cancelled)
+        encode([say("user", picture(77))], requester=Requester(cancelled=cancelled))
 
 
 def test_a_template_without_a_place_for_images_reads_only_text():
