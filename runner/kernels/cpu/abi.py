@@ -7,16 +7,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from runner.kernels.cpu.struct_layout import check_layout
+
+
+class _Mirror(Structure):
+    """Mirrors the C++ struct of its name, less any "Struct" at the end."""
+
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Lora(Structure):
+class Lora(_Mirror):
     _fields_ = _fields(c_void_p, "down up ranks") + _fields(c_int64, "adapters max_rank inputs outputs")
 
 
-class MatrixStruct(Structure):
+class MatrixStruct(_Mirror):
     _fields_ = (
         *_fields(c_void_p, "panels bias"),
         *_fields(c_int64, "outputs inputs panel_bytes format"),
@@ -26,7 +32,7 @@ class MatrixStruct(Structure):
     )
 
 
-class Source(Structure):
+class Source(_Mirror):
     _fields_ = (
         ("values", c_void_p),
         *_fields(c_int64, "row_stride column_stride"),
@@ -34,18 +40,18 @@ class Source(Structure):
     )
 
 
-class Groups(Structure):
+class Groups(_Mirror):
     _fields_ = _fields(c_int64, "scheme size") + _fields(c_void_p, "values bounds codes scales offsets")
 
 
-class Batch(Structure):
+class Batch(_Mirror):
     _fields_ = (
         *_fields(c_void_p, "slot_mapping query_starts context_lens block_tables"),
         *_fields(c_int64, "tokens sequences table_width"),
     )
 
 
-class Attention(Structure):
+class Attention(_Mirror):
     _fields_ = (
         *_fields(c_void_p, "cache scales sinks"),
         *_fields(c_int64, "heads kv_heads key_dim value_dim window chunked gated"),
@@ -54,26 +60,26 @@ class Attention(Structure):
     )
 
 
-class States(Structure):
+class States(_Mirror):
     _fields_ = _fields(c_void_p, "query_starts sources targets") + _fields(c_int64, "tokens sequences")
 
 
-class Convolution(Structure):
+class Convolution(_Mirror):
     _fields_ = _fields(c_void_p, "states weights bias") + _fields(c_int64, "channels taps activate")
 
 
-class Scan(Structure):
+class Scan(_Mirror):
     _fields_ = (
         ("states", c_void_p),
         *_fields(c_int64, "heads key_heads key_dim value_dim decay_dim slots head_floats"),
     )
 
 
-class Norm(Structure):
+class Norm(_Mirror):
     _fields_ = (("weight", c_void_p), ("epsilon", c_float))
 
 
-class AttentionMixer(Structure):
+class AttentionMixer(_Mirror):
     _fields_ = (
         *_fields(MatrixStruct, "query key value"),
         *_fields(Norm, "query_norm key_norm"),
@@ -82,7 +88,7 @@ class AttentionMixer(Structure):
     )
 
 
-class DeltaMixer(Structure):
+class DeltaMixer(_Mirror):
     _fields_ = (
         *_fields(MatrixStruct, "inputs gate beta step"),
         *_fields(c_void_p, "rates step_bias"),
@@ -92,11 +98,11 @@ class DeltaMixer(Structure):
     )
 
 
-class Experts(Structure):
+class Experts(_Mirror):
     _fields_ = _fields(POINTER(MatrixStruct), "up down") + _fields(c_int64, "count top_k")
 
 
-class FeedForward(Structure):
+class FeedForward(_Mirror):
     _fields_ = (
         *_fields(MatrixStruct, "gate up down share router"),
         ("experts", Experts),
@@ -104,7 +110,7 @@ class FeedForward(Structure):
     )
 
 
-class Layer(Structure):
+class Layer(_Mirror):
     _fields_ = (
         *_fields(Norm, "mixer_norm feed_norm"),
         ("attention", POINTER(AttentionMixer)),
@@ -114,7 +120,7 @@ class Layer(Structure):
     )
 
 
-class Activations(Structure):
+class Activations(_Mirror):
     _fields_ = (
         *_fields(c_void_p, "hidden cos sin"),
         ("batches", POINTER(Batch)),
@@ -125,11 +131,15 @@ class Activations(Structure):
     )
 
 
+STRUCTS = tuple(_Mirror.__subclasses__())
+
+
 class Library:
     """One build of the kernels. ctypes releases the GIL for the length of each call."""
 
     def __init__(self, path: Path) -> None:
         native = ctypes.CDLL(str(path))
+        check_layout(native, STRUCTS)
         self.lanes: int = native.vector_lanes()
         self.run_linear, self.read_rows = native.run_linear, native.read_rows
         self.run_attention, self.run_decoder = native.run_attention, native.run_decoder

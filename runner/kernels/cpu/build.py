@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.kernels.cpu.abi import Library
+from runner.kernels.cpu.abi import STRUCTS, Library
+from runner.kernels.cpu.struct_layout import StructLayoutError, measures_flag
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ SOURCES = Path(__file__).with_name("native")
 FLAGS = (
     *("-std=c++17", "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"),
     *("-shared", "-fPIC", "-fvisibility=hidden"),
+    measures_flag(STRUCTS),
 )
 THIS_CPU = ("-march=native",) if platform.machine() == "x86_64" else ("-mcpu=native",)
 _BUILD_SECONDS = 120
@@ -40,7 +42,9 @@ def native_library() -> Library | None:
             "Install g++, or set CXX to a C++17 compiler with OpenMP.",
             error,
         )
-        return None
+    except StructLayoutError as error:
+        logger.warning("No native CPU kernels (%s), so torch's slower ones serve. Please report this.", error)
+    return None
 
 
 def load_library(target: Sequence[str]) -> Library:

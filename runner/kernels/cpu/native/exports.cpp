@@ -1,9 +1,14 @@
 // What Python calls. abi.py mirrors these signatures and the structs in them.
+#include <cstddef>
+
 #include "decoder.h"
 #include "experts.h"
 #include "pack.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
+
+// The sizes and offsets that struct_layout.py asks for.
+EXPORT const size_t struct_measures[] = {STRUCT_MEASURES};
 
 EXPORT int64_t vector_lanes() { return LANES; }
 

@@ -73,6 +73,32 @@ def test_without_a_compiler_one_line_says_what_to_do(compiler, reason, tmp_path,
     assert "Install g++" in line
 
 
+@pytest.mark.parametrize(
+    ("declared", "changed", "complaint"),
+    [
+        ("window, chunked;", "chunked, window;", "offsetof(Attention, window) is"),
+        ("float epsilon;", "double epsilon;", "sizeof(Norm::epsilon) is 8 in the library, but 4"),
+        ("table_width;\n};", "table_width, added;\n};", "sizeof(Batch) is"),
+    ],
+    ids=["two fields swapped", "a field widened into padding", "a field added"],
+)
+def test_a_struct_that_differs_from_its_mirror_is_named_and_never_called(
+    declared, changed, complaint, tmp_path, monkeypatch, caplog
+):
+    require("g++")
+    sources = shutil.copytree(build.SOURCES, tmp_path / "sources")
+    for header in sources.glob("*.h"):
+        header.write_text(header.read_text().replace(declared, changed))
+    # Without the functions it compiles in a moment.
+    exports = sources / "exports.cpp"
+    exports.write_text(exports.read_text().partition("EXPORT int64_t vector_lanes")[0])
+    monkeypatch.setattr(build, "SOURCES", sources)
+    monkeypatch.setattr(build, "THIS_CPU", QUICK)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert build.native_library.__wrapped__() is None
+    assert complaint in caplog.text
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
