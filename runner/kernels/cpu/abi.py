@@ -3,6 +3,7 @@
 import ctypes
 from ctypes import POINTER, Structure, c_bool, c_float, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -141,24 +142,32 @@ class Library:
         native = ctypes.CDLL(str(path))
         check_layout(native, STRUCTS)
         self.lanes: int = native.vector_lanes()
-        self.run_linear, self.read_rows = native.run_linear, native.read_rows
-        self.run_attention, self.run_decoder = native.run_attention, native.run_decoder
-        self.run_routed, self.set_exact = native.run_routed, native.set_exact
-        self.pack_matrix, self.quantise_groups = native.pack_matrix, native.quantise_groups
-        to = ctypes.POINTER
-        self.run_routed.argtypes = (to(MatrixStruct), c_int64, *(c_void_p, c_int64) * 3)
-        self.set_exact.argtypes, self.set_exact.restype = (c_bool,), c_bool
-        self.pack_matrix.argtypes = (to(MatrixStruct), to(Source), c_int64)
-        self.quantise_groups.argtypes = (to(Groups), c_int64, c_int64)
-        self.run_linear.argtypes = (to(MatrixStruct), c_void_p, c_int64, c_void_p, c_int64)
-        self.read_rows.argtypes = (to(MatrixStruct), c_void_p, c_int64, c_void_p)
-        self.run_attention.argtypes = (to(Attention), to(Batch), *[c_void_p] * 4, c_int64)
-        self.run_decoder.argtypes = (to(Layer), c_int64, to(Activations), c_int64)
-        self.run_convolution, self.run_scan = native.run_convolution, native.run_scan
-        self.run_convolution.argtypes = (to(Convolution), to(States), c_void_p, c_void_p, c_int64)
-        self.run_scan.argtypes = (to(Scan), to(States), *[c_void_p] * 4, c_int64)
-        self.run_lora = native.run_lora
-        self.run_lora.argtypes = (to(Lora), c_void_p, c_int64, c_void_p, c_void_p, c_int64)
+
+        def function(name: str, *argument_types: Any) -> Any:
+            exported = getattr(native, name)
+            exported.argtypes = argument_types
+            return exported
+
+        # exports.cpp names the arguments.
+        array, count, threads, matrix = c_void_p, c_int64, c_int64, POINTER(MatrixStruct)
+        self.set_exact = function("set_exact", c_bool)
+        self.set_exact.restype = c_bool
+        self.quantise_groups = function("quantise_groups", POINTER(Groups), count, threads)
+        self.pack_matrix = function("pack_matrix", matrix, POINTER(Source), threads)
+        self.read_rows = function("read_rows", matrix, array, count, array)
+        self.run_linear = function("run_linear", matrix, array, count, array, threads)
+        self.run_routed = function("run_routed", matrix, count, array, count, array, count, array, threads)
+        self.run_lora = function("run_lora", POINTER(Lora), array, count, array, array, threads)
+        self.run_attention = function(
+            "run_attention", POINTER(Attention), POINTER(Batch), array, array, array, array, threads
+        )
+        self.run_convolution = function(
+            "run_convolution", POINTER(Convolution), POINTER(States), array, array, threads
+        )
+        self.run_scan = function(
+            "run_scan", POINTER(Scan), POINTER(States), array, array, array, array, threads
+        )
+        self.run_decoder = function("run_decoder", POINTER(Layer), count, POINTER(Activations), threads)
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:

@@ -8,11 +8,11 @@ from runner.kernels.paged import AttentionBatch, ChunkChoice, HeadShape, LayerCa
 
 
 class NativeCache(LayerCache):
-    """A cache in the layout that `native/attention.h` describes."""
+    """A cache in the layout that `native/cache.h` describes."""
 
 
 class NativeAttention:
-    """Serves float32 of any block size and head size."""
+    """Computes in float32, over an exact or an 8-bit cache of any block size and head size."""
 
     name = "native"
     chunk_choice: ChunkChoice | None = None
@@ -25,12 +25,15 @@ class NativeAttention:
             raise ValueError(
                 f"native attention serves float32 on the CPU, not {pages.dtype} on {pages.device}"
             )
-        block_size, heads = pages.shape[1] // shape.size, pages.unflatten(1, (shape.kv_heads, -1))
+        block_size = pages.shape[1] // shape.size
+        head_pages = pages.unflatten(1, (shape.kv_heads, -1))
         if shape.latent:
-            keys = heads.unflatten(2, (block_size, shape.key_dim))
+            keys = head_pages.unflatten(2, (block_size, shape.key_dim))
             return NativeCache(keys, keys[..., : shape.value_dim], latent=True)
-        keys, values = heads.split([block_size * shape.key_dim, block_size * shape.value_dim], dim=2)
-        return NativeCache(keys.unflatten(2, (-1, block_size)).mT, values.unflatten(2, (block_size, -1)))
+        keys, values = head_pages.split([block_size * shape.key_dim, block_size * shape.value_dim], dim=2)
+        keys = keys.unflatten(2, (shape.key_dim, block_size)).mT  # A vector's lanes run over positions.
+        values = values.unflatten(2, (block_size, shape.value_dim))
+        return NativeCache(keys, values)
 
     def __call__(
         self,
@@ -44,18 +47,23 @@ class NativeAttention:
     ) -> Tensor:
         if rotation is not None:
             query, key = rotation.apply(query, key)
-        scale, window, chunked, softcap, sinks = scoring
-        (tokens, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
-        fits = key.shape == (len(value), kv_heads, key_dim) and len(key) == tokens and not heads % kv_heads
-        if not fits or (sinks is not None and sinks.numel() != heads):
-            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
-            raise ValueError(f"native attention needs heads in even groups, with a sink each, not {shapes}")
-        sinks = None if sinks is None else sinks.float().contiguous()
+        _check_heads(query, key, value, scoring.sinks)
+        tokens, heads, key_dim = query.shape
+        _, kv_heads, value_dim = value.shape
+        sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
         attention = abi.Attention(
-            None, None, abi.address(sinks), heads, kv_heads, key_dim, value_dim, window or 0, chunked
+            sinks=abi.address(sinks),
+            heads=heads,
+            kv_heads=kv_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            window=scoring.window or 0,
+            chunked=scoring.chunked,
+            scale=scoring.scale,
+            softcap=scoring.softcap or 0,
         )
-        attention.scale, attention.softcap = scale, softcap or 0
         bind_cache(attention, cache)
+
         output = query.new_empty((tokens, heads, value_dim))
         tensors = (query.contiguous(), key.contiguous(), value.contiguous(), output)
         self._library.run_attention(
@@ -67,19 +75,38 @@ class NativeAttention:
 def bind_cache(attention: abi.Attention, cache: LayerCache) -> None:
     """Point `attention` at a cache, which must suit it."""
     _, kv_heads, block_size, key_dim = cache.keys.shape
+    found = (kv_heads, key_dim, cache.values.shape[3])
     wanted = (attention.kv_heads, attention.key_dim, attention.value_dim)
-    if not isinstance(cache, NativeCache) or (kv_heads, key_dim, cache.values.shape[3]) != wanted:
+    if not isinstance(cache, NativeCache) or found != wanted:
         raise ValueError("native attention needs a cache that it laid out for heads of this shape")
-    attention.cache, attention.latent = cache.keys.data_ptr(), cache.latent
+    attention.cache = cache.keys.data_ptr()
     attention.scales = None if cache.scales is None else cache.scales.data_ptr()
-    attention.block_size, attention.block_stride = block_size, cache.keys.stride(0)
+    attention.latent = cache.latent
+    attention.block_size = block_size
+    attention.block_stride = cache.keys.stride(0)
 
 
 def native_batch(batch: AttentionBatch, tokens: int) -> abi.Batch:
     if batch.slot_mapping.shape != (tokens,):
         raise ValueError(f"the batch has slots for {len(batch.slot_mapping)} tokens, not {tokens}")
-    tables = (batch.query_starts, batch.context_lens, batch.block_tables)
-    addresses = [abi.address(table, torch.int32) for table in tables]
+    sequences, table_width = batch.block_tables.shape
     return abi.Batch(
-        abi.address(batch.slot_mapping, torch.int64), *addresses, tokens, *batch.block_tables.shape
+        slot_mapping=abi.address(batch.slot_mapping, torch.int64),
+        query_starts=abi.address(batch.query_starts, torch.int32),
+        context_lens=abi.address(batch.context_lens, torch.int32),
+        block_tables=abi.address(batch.block_tables, torch.int32),
+        tokens=tokens,
+        sequences=sequences,
+        table_width=table_width,
     )
+
+
+def _check_heads(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> None:
+    """Native code would read past the end of a tensor that is too small."""
+    tokens, heads, key_dim = query.shape
+    kv_heads = value.shape[1]
+    shapes_agree = key.shape == (tokens, kv_heads, key_dim) and len(value) == tokens
+    sinks_agree = sinks is None or sinks.numel() == heads
+    if not (shapes_agree and sinks_agree and heads % kv_heads == 0):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        raise ValueError(f"native attention needs heads in even groups, with a sink each, not {shapes}")

@@ -17,14 +17,20 @@ from runner.kernels.cpu.struct_layout import StructLayoutError, measures_flag
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("native")
-# torch has already loaded its libgomp, so -fopenmp shares torch's threads.
 FLAGS = (
-    *("-std=c++17", "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing"),
-    *("-shared", "-fPIC", "-fvisibility=hidden"),
+    "-std=c++17",
+    "-O2",
+    "-fopenmp",  # torch has already loaded its libgomp, so this shares torch's threads.
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
     measures_flag(STRUCTS),
 )
 THIS_CPU = ("-march=native",) if platform.machine() == "x86_64" else ("-mcpu=native",)
 _BUILD_SECONDS = 120
+_CPU_INFO_FIELDS = ("model name", "flags", "Features", "CPU part")  # x86's, then ARM's
 
 
 class BuildError(Exception):
@@ -51,8 +57,8 @@ def load_library(target: Sequence[str]) -> Library:
     """Load the build for the compiler flags `target`, making it first if the cache has none."""
     name = f"kernels-{_fingerprint(target)}.so"
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-runner"
-        return _load_from(folder / name, target)
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return _load_from(cache_home / "llm-runner" / name, target)
     except (OSError, RuntimeError):  # No home, or one that is read-only. A loaded library outlives its file.
         with tempfile.TemporaryDirectory() as private:
             return _load_from(Path(private) / name, target)
@@ -69,8 +75,9 @@ def compile_library(output: Path, target: Sequence[str]) -> None:
     except subprocess.TimeoutExpired as error:
         raise BuildError(f"{compiler[0]} took over {_BUILD_SECONDS} s") from error
     if done.returncode:
-        reasons = (line for line in done.stderr.splitlines() if "error" in line)
-        raise BuildError(f"{compiler[0]} failed: {next(reasons, f'exit status {done.returncode}')}")
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        reason = errors[0] if errors else f"exit status {done.returncode}"
+        raise BuildError(f"{compiler[0]} failed: {reason}")
 
 
 def _load_from(path: Path, target: Sequence[str]) -> Library:
@@ -81,12 +88,14 @@ def _load_from(path: Path, target: Sequence[str]) -> Library:
     logger.info("Compiling the CPU kernels, which can take a minute; they are kept in %s", path.parent)
     # Workers that start together each build in private; the rename is atomic.
     with tempfile.TemporaryDirectory(dir=path.parent) as private:
-        compile_library(draft := Path(private) / path.name, target)
-        draft.replace(path)
+        built = Path(private) / path.name
+        compile_library(built, target)
+        built.replace(path)
     return Library(path)
 
 
 def _fingerprint(target: Sequence[str]) -> str:
+    """Of everything that a build depends on."""
     sources = [path.read_text(encoding="utf-8") for path in sorted(SOURCES.iterdir())]
     parts = [*sources, *FLAGS, *target, os.environ.get("CXX", ""), *_describe_cpu()]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
@@ -96,5 +105,5 @@ def _describe_cpu() -> list[str]:
     """Its model and instruction sets: machines of several kinds may share one cache."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else [platform.processor()]
-    telling = {line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))}
-    return [platform.machine(), *platform.libc_ver(), *sorted(telling or lines)]
+    model_lines = {line for line in lines if line.startswith(_CPU_INFO_FIELDS)}
+    return [platform.machine(), *platform.libc_ver(), *sorted(model_lines or lines)]

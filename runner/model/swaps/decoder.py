@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from runner.engine.plan import Span
 from runner.kernels.cpu.abi import Library
-from runner.kernels.cpu.decoder import AllReduceResidual, Caches, DecoderLayer, FusedAttention, NativeDecoder
+from runner.kernels.cpu.decoder import AllReduceResidual, NativeDecoder
+from runner.kernels.cpu.decoder_layer import Caches, DecoderLayer, FusedAttention
 from runner.kernels.cpu.memory import Arena
 from runner.model.paged.cache import KVCache
 from runner.model.paged.collator import collate

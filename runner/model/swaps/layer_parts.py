@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from runner.kernels.cpu.abi import Library
-from runner.kernels.cpu.decoder import DecoderLayer, DecoderNorm, FusedAttention, FusedDelta, FusedFeed
+from runner.kernels.cpu.decoder_layer import DecoderLayer, DecoderNorm, FusedAttention, FusedDelta, FusedFeed
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
 from runner.kernels.states import ScanShape

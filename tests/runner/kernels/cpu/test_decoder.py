@@ -5,14 +5,8 @@ import torch
 from torch.nn.functional import linear, rms_norm, silu
 
 from runner.kernels.cpu.attention import NativeAttention
-from runner.kernels.cpu.decoder import (
-    Caches,
-    DecoderLayer,
-    DecoderNorm,
-    FusedAttention,
-    FusedFeed,
-    NativeDecoder,
-)
+from runner.kernels.cpu.decoder import NativeDecoder
+from runner.kernels.cpu.decoder_layer import Caches, DecoderLayer, DecoderNorm, FusedAttention, FusedFeed
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
 from runner.kernels.paged import AttentionBatch, HeadShape, Scoring
