@@ -69,7 +69,8 @@ void shrink(const float* const (&x)[ROWS], const float* down, int64_t rank, int6
 template <int ROWS>
 void expand(const float* low_rank, const float* up, int64_t rank, int64_t outputs,
             float* const (&out)[ROWS]) {
-    auto add_columns = [&](int64_t first, auto vectors, int64_t count) ALWAYS_INLINE {
+    auto add_columns = [&](int64_t first, auto constant, int64_t count) ALWAYS_INLINE {
+        constexpr int vectors = constant;
         Vec sums[ROWS][vectors] = {};
         accumulate(sums, low_rank, rank, rank, [&](int64_t k, Vec* weights) ALWAYS_INLINE {
             UNROLLED for (int v = 0; v < vectors; v++) {
