@@ -10,6 +10,7 @@ from runner.checkpoint.hub.download import resolve_model
 from runner.errors import ModelLoadError
 from runner.model.backends import native_attention
 from runner.model.memory.budgets import Budgets, gpus_of, memory_budgets
+from runner.model.memory.forecast import CacheGoal
 from runner.model.memory.plan import plan_load
 from runner.options import LoadOptions
 
@@ -57,11 +58,11 @@ def plan_draft(
         load_plan = plan_load(draft, own)
     except ModelLoadError as error:
         raise ModelLoadError(f"cannot use the draft model {options.draft_model}: {error}") from error
-    footprint = load_plan.footprint
     context = min(load_plan.context, options.max_model_len or _CACHE_TOKENS, _CACHE_TOKENS)
     tokens = min(_CACHE_TOKENS, own.max_num_seqs * (context + options.block_size))
-    cache = tokens * footprint.token_bytes * len(footprint.layers)
-    size = footprint.weight_bytes + cache + (0 if device == "cpu" else _GPU_STEP_BYTES)
+    forecast = replace(load_plan.forecast, context=context)
+    cache = sum(forecast.cache_room(CacheGoal(context, tokens)).values())
+    size = load_plan.footprint.weight_bytes + cache + (0 if device == "cpu" else _GPU_STEP_BYTES)
     own = replace(own, kv_cache_bytes=cache, max_model_len=context)
     return DraftPlan(options.draft_model, own, {device: size})
 

@@ -24,10 +24,10 @@ from runner.model.graphs.recording import GRAPHS, graph_limits
 from runner.model.interface import Executor, ServedModel
 from runner.model.layers.packer import Packer
 from runner.model.memory.budgets import describe_budgets
-from runner.model.memory.placement import describe_map
+from runner.model.memory.forecast import cpu_room
 from runner.model.memory.plan import LoadPlan, plan_load
 from runner.model.memory.rehearsal import GpuAccount, cache_rooms, largest_plan, most_cached
-from runner.model.memory.sizing import cache_bytes, cache_layout, cpu_room, token_bytes
+from runner.model.memory.sizing import cache_costs, cache_layout
 from runner.model.probe import Probe
 from runner.model.resources import cpu_limit, size_text
 from runner.model.rope import RopeGroups, steer_rope
@@ -132,12 +132,12 @@ def load_planned(
         model_id=str(model),
         dtype=str(load_plan.precision.arithmetic).removeprefix("torch."),
         quantization=load_plan.precision.quantization,
-        device_map=describe_map(load_plan.device_map, load_plan.footprint),
+        device_map=load_plan.shares,
         kernels=tuple(kernels),
         paged=isinstance(tuned.backend, PagedBackend),
         vocab_size=tuned.probe.vocab_size,
         weight_bytes=resident_bytes(network) + vision.weight_bytes,
-        cache_bytes=cache_bytes(tuned.backend, load_plan, layout),
+        cache_bytes=cache_costs(tuned.backend, load_plan).sizes(layout).total(),
         cache_tokens=layout.tokens(context),
         kv_cache_dtype="int8" if tuned.has_quantised_cache else "auto",
         block_size=options.block_size,
@@ -192,14 +192,15 @@ def _fit_cache(
         limits = replace(limits, tokens=max(limits.tokens, load_plan.tower.indivisible_tokens))
     gpu_rooms, graphs = _rehearse(tuned, load_plan, limits, account) if account.gpus else ({}, None)
     weight_bytes = resident_bytes(tuned.model)
+    costs = cache_costs(tuned.backend, load_plan)
 
     def layout_without(tower_bytes: int) -> CacheLayout:
         if gpu_rooms:
-            rooms = cpu_room(load_plan, weight_bytes, options) | gpu_rooms
+            rooms = cpu_room(load_plan.budgets, weight_bytes, options) | gpu_rooms
             rooms[vision.device] -= tower_bytes
         else:
-            rooms = cpu_room(load_plan, weight_bytes + tower_bytes, options)
-        return cache_layout(tuned.backend, load_plan, rooms, limits, options)
+            rooms = cpu_room(load_plan.budgets, weight_bytes + tower_bytes, options)
+        return cache_layout(costs, rooms, load_plan.context, limits, options)
 
     return vision.load(tuned, layout_without), graphs
 
@@ -212,18 +213,23 @@ def _rehearse(
     small = backend.probe_layout(tuned.probe)
     graphs = None
     if isinstance(backend, PagedBackend):
-        costs = token_bytes(backend, load_plan)
+        costs = backend.groups.token_bytes
         if costs:  # A model with recurrent layers alone caches nothing for a token.
             context = min(context, most_cached(costs))
         plan = largest_plan(limits, context, small)
         if backend.uses_triton:
             eager = backend.executor(tuned.model, small, tuned.threads)
             graphs = graph_limits(eager, limits.tokens, context, account.rooms())
+            del eager  # or its cache would count as held
     else:
         plan = largest_plan(limits, min(context, limits.tokens), small, resumes=False)
     # All graphs share the memory of the largest, so those alone are recorded here.
     sample = tuned.executor(small, Buckets(graphs, limits.sequences, context).largest() if graphs else None)
     rooms = cache_rooms(sample, plan, account)
+    if isinstance(backend, PagedBackend):  # The sample's cache makes way for the real one.
+        for device, size in cache_costs(backend, load_plan).sizes(small).items():
+            if device in rooms:
+                rooms[device] += size
     return rooms, sample.buckets.limits if isinstance(sample, GraphExecutor) else None
 
 

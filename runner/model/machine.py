@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from runner.checkpoint.contents import Finder
 from runner.checkpoint.hub.download import find_local, preview_model
 from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import ModelLoadError, RunnerError, summary
@@ -17,8 +18,7 @@ from runner.model.backends import native_attention
 from runner.model.draft import DraftPlan
 from runner.model.local import plan_whole
 from runner.model.memory.budgets import describe_budgets
-from runner.model.memory.footprint import Footprint
-from runner.model.memory.placement import describe_map
+from runner.model.memory.plan import LoadPlan
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.placement import plan_first_rank
 from runner.model.resources import cpu_limit, free_memory, size_text
@@ -42,12 +42,13 @@ def check_machine(model: str | Path | None = None, **options: Any) -> list[Findi
     """
     settings = LoadOptions(**options)
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    devices = [*gpus, torch.device("cpu")]
     versions = f"{torch.__version__}, with transformers {transformers.__version__}"
     with quiet_libraries():
         findings = [Finding("torch", versions, ok=True), _attempt("CUDA", _cuda)]
-        for device in (*gpus, torch.device("cpu")):
+        for device in devices:
             findings.append(_attempt(str(device), partial(_device, device, settings)))
-        quantizing = partial(_bitsandbytes, gpus[0] if gpus else torch.device("cpu"))
+        quantizing = partial(_bitsandbytes, devices[0])
         is_used = bool(gpus) and settings.quantization in ("int8", "nf4")
         findings.append(_attempt("bitsandbytes", quantizing, needed=is_used))
         if gpus:
@@ -62,7 +63,9 @@ def _attempt(name: str, check: Callable[[], str], *, needed: bool = True) -> Fin
         return Finding(name, check(), ok=True)
     except Exception as error:
         detail = str(error) if isinstance(error, RunnerError) else summary(error)
-        return Finding(name, detail if needed else f"unusable, but not needed: {detail}", ok=not needed)
+    if needed:
+        return Finding(name, detail, ok=False)
+    return Finding(name, f"unusable, but not needed: {detail}", ok=True)
 
 
 def _cuda() -> str:
@@ -106,39 +109,47 @@ def _bitsandbytes(device: torch.device) -> str:
 
 def _fit(model: str | Path, options: LoadOptions) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        weights, draft = _planned(model, options, partial(preview_model, scratch=Path(scratch)))
-    beside = f", and a draft model that takes {describe_budgets(draft.memory)}" if draft else ""
-    fetched = "" if find_local(model, options) else "; not downloaded yet"
-    return f"fits{weights}{beside}{fetched}"
+        verdict, draft = _plan(model, options, partial(preview_model, scratch=Path(scratch)))
+    if draft:
+        verdict += f", and a draft model that takes {describe_budgets(draft.memory)}"
+    if not find_local(model, options):
+        verdict += "; not downloaded yet"
+    return verdict
 
 
-def _planned(
-    model: str | Path, options: LoadOptions, find: Callable[[str | Path, LoadOptions], Path]
-) -> tuple[str, DraftPlan | None]:
+def _plan(model: str | Path, options: LoadOptions, find: Finder) -> tuple[str, DraftPlan | None]:
     """As `load_model` decides: on ranks if it can be, and otherwise whole."""
-    unsplit = ""
-    size = options.tensor_parallel_size
-    if size > 1:
+    fits = "fits"
+    ranks = options.tensor_parallel_size
+    if ranks > 1:
         try:
-            *_, load_plan, draft = plan_first_rank(model, options, Seat.on_one_machine(0, size), find)
-            shard = size_text(load_plan.footprint.weight_bytes)
-            cache = _cache_note(load_plan.footprint, options)
-            return f": {shard} of weights on each of {size} ranks{cache}", draft
+            *_, load_plan, draft = plan_first_rank(model, options, Seat.on_one_machine(0, ranks), find)
         except ModelLoadError as error:
-            unsplit = f" without TENSOR_PARALLEL_SIZE={size} ({error})"
+            fits = f"fits without TENSOR_PARALLEL_SIZE={ranks} ({error})"
+        else:
+            return f"fits: {_weights(load_plan)} on each of {ranks} ranks, {_context(load_plan)}", draft
+
     checkpoint, load_plan, draft = plan_whole(model, options, find)
-    shares = describe_map(load_plan.device_map, load_plan.footprint)
-    places = "; ".join(f"{device}: {share}" for device, share in shares.items())
-    purpose = f", for {describe_purpose(checkpoint.pooler)}" if checkpoint.pooler else ""
-    weights = f"{size_text(load_plan.footprint.weight_bytes)} of weights ({places})"
-    return f"{unsplit}: {weights}{_cache_note(load_plan.footprint, options)}{purpose}", draft
+    places = "; ".join(f"{device}: {share}" for device, share in load_plan.shares.items())
+    verdict = f"{fits}: {_weights(load_plan)} ({places}), {_context(load_plan)}"
+    if checkpoint.pooler:
+        verdict += f", for {describe_purpose(checkpoint.pooler)}"
+    return verdict, draft
 
 
-def _cache_note(footprint: Footprint, options: LoadOptions) -> str:
-    if not options.quantises_cache:
-        return ""
-    thousand_tokens = 1000 * footprint.token_bytes * len(footprint.layers)
-    return f", with an 8-bit KV cache of {size_text(thousand_tokens)} for every 1,000 tokens"
+def _weights(load_plan: LoadPlan) -> str:
+    return f"{size_text(load_plan.forecast.weights.total())} of weights"
+
+
+def _context(load_plan: LoadPlan) -> str:
+    expected = load_plan.expected_context()
+    text = f"with a context of {expected:,} tokens"
+    if expected < load_plan.context:
+        text = f"with a context of about {expected:,} of its {load_plan.context:,} tokens"
+    forecast = load_plan.forecast
+    if forecast.options.quantises_cache and forecast.footprint.is_paged:
+        text += f" and an 8-bit KV cache of {size_text(1000 * forecast.token_bytes)} for every 1,000"
+    return text
 
 
 def _humming() -> str:

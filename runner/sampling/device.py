@@ -15,7 +15,7 @@ from runner.sampling.penalties import Edit
 from runner.sampling.rules import Mask
 from runner.sampling.state import Draw, SamplingState
 
-_SCORES_AT_ONCE = 2**23  # the filters need about 50 bytes of scratch memory for each
+SCORES_AT_ONCE = 2**23  # the filters need about 50 bytes of scratch memory for each
 
 
 class QueuedDraws:
@@ -28,7 +28,7 @@ class QueuedDraws:
         peaks, self.ids = scores.max(1)  # which is all that a greedy row needs
         probabilities = torch.ones_like(peaks)
         sampled = [row for row, state in enumerate(states) if not state.greedy]
-        at_once = max(1, _SCORES_AT_ONCE // scores.shape[1])
+        at_once = max(1, SCORES_AT_ONCE // scores.shape[1])
         for start in range(0, len(sampled), at_once):
             group = sampled[start : start + at_once]
             rows = row_index(group, scores.device)

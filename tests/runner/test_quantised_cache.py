@@ -105,7 +105,7 @@ def test_the_plan_counts_8_bits_for_the_model_and_for_its_draft(tiny_model, int8
     options = {"dtype": "float32", "kv_cache_dtype": "int8", "draft_model": tiny_model}
     _, load_plan, draft = plan_whole(tiny_model, LoadOptions(**options))
     token_bytes = int8_llm.info.cache_bytes // int8_llm.info.cache_tokens
-    assert load_plan.footprint.token_bytes * 2 == token_bytes == 160
+    assert load_plan.forecast.token_bytes == token_bytes == 160
     assert draft.options.kv_cache_bytes == 16_384 * token_bytes
     assert "an 8-bit KV cache of 156" in check_machine(tiny_model, **options)[-1].detail
     with served(tiny_model, draft_model=tiny_model, speculation="off") as llm:

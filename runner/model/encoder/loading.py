@@ -12,7 +12,6 @@ from runner.model.encoder.probe import batching_fault, rehearse
 from runner.model.interface import ServedModel
 from runner.model.layers.packer import Packer
 from runner.model.memory.budgets import gpus_of
-from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import LoadPlan
 from runner.model.probe import tolerance_for
 from runner.model.step_limits import step_limits
@@ -60,7 +59,7 @@ def serve_encoder(
         model_id=str(model),
         dtype=str(load_plan.precision.arithmetic).removeprefix("torch."),
         quantization=load_plan.precision.quantization,
-        device_map=describe_map(load_plan.device_map, load_plan.footprint),
+        device_map=load_plan.shares,
         kernels=tuple(kernels),
         paged=False,
         vocab_size=vocab_size,

@@ -21,7 +21,7 @@ MIXED_TOKENS = (
     *range(512, 1024, 128),
     *range(1024, 2049, 256),
 )
-_DRAFT_OUTPUTS = 64  # the most rows of logits that a step with draft tokens asks for
+DRAFT_OUTPUTS = 64  # the most rows of logits that a step with draft tokens asks for
 
 
 class GraphLimits(NamedTuple):
@@ -41,7 +41,7 @@ class Buckets:
         self.decode = [
             StepShape(size, size, size, 1, context) for size in _reaching(DECODE_TOKENS, sequences)
         ]
-        outputs = max(sequences, _DRAFT_OUTPUTS)
+        outputs = max(sequences, DRAFT_OUTPUTS)
         self.mixed = [
             # One more sequence holds the padding.
             StepShape(size, min(size, sequences + 1), min(size, outputs), size, context)

@@ -19,12 +19,10 @@ logger = logging.getLogger(__name__)
 
 GRAPHS = "CUDA graphs"
 _PROMPT_GRAPHS = "CUDA graphs for prompts"
-_FEWEST_TOKENS = (
-    256  # Steps up to this are replayed whatever a timing says, since another process can spoil one.
-)
+FEWEST_TOKENS = 256  # Steps up to this are replayed whatever a timing says: another process can spoil one.
 _SPAN_TOKENS = 64  # of each prompt in a timed step: so short that attention costs little
 _LAUNCHES_HIDDEN = 1.5  # A step that takes this many times its launches keeps the card busy without a graph.
-_ROOM_SHARE = 0.1  # of the memory that the weights leave; graphs keep their largest step's tensors for good
+ROOM_SHARE = 0.1  # of the memory that the weights leave; graphs keep their largest step's tensors for good
 
 
 def graph_obstacle(eager: PagedExecutor, probe: Probe) -> str | None:
@@ -43,7 +41,7 @@ def graph_limits(
     if has_accelerate_hooks(eager.model):
         return GraphLimits(0)
     launch_seconds = _step_seconds(eager, 2, context)
-    tokens = min(step_tokens, _FEWEST_TOKENS)
+    tokens = min(step_tokens, FEWEST_TOKENS)
     while tokens < min(step_tokens, MIXED_TOKENS[-1]):
         larger = min(2 * tokens, step_tokens)
         for gpu in rooms:
@@ -52,7 +50,7 @@ def graph_limits(
             seconds = _step_seconds(eager, larger, context)
         except torch.OutOfMemoryError:
             break
-        if any(_transient_bytes(gpu) > _ROOM_SHARE * room for gpu, room in rooms.items()):
+        if any(_transient_bytes(gpu) > ROOM_SHARE * room for gpu, room in rooms.items()):
             break
         if seconds > _LAUNCHES_HIDDEN * launch_seconds:
             tokens = max(tokens, int(larger * _LAUNCHES_HIDDEN * launch_seconds / seconds))

@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 Device = int | str  # a GPU's index, "cpu" or "disk"
 Budgets = Mapping[Device, int]
 
-# Of a GPU's free memory. The second is taken only where the first would send layers to the CPU.
-USUAL_SHARE, TIGHT_SHARE = 0.85, 0.97
+USUAL_SHARE = 0.85  # of a GPU's free memory
+TIGHT_SHARE = 0.97  # taken only where the usual share would leave weights in host memory
 _CPU_SHARE = 0.9
 
 
@@ -23,24 +23,17 @@ def memory_budgets(
     options: LoadOptions, share: float = USUAL_SHARE, reserved: Budgets | None = None
 ) -> dict[Device, int]:
     """For each GPU that may be used, and the CPU. `share` applies where the operator has set nothing."""
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_available() else []
-    limits = options.max_memory or {}
-    if isinstance(limits, int):
-        limits = dict.fromkeys(gpus, limits) if gpus else {"cpu": limits}
-    if absent := [device for device in limits if device != "cpu" and device not in gpus]:
-        logger.warning("MAX_MEMORY names devices that are not here: %s", ", ".join(map(str, absent)))
-    if options.device_map:
-        named = {str(device).removeprefix("cuda:") for device in options.device_map.values()}
-        gpus = [gpu for gpu in gpus if str(gpu) in named or (gpu == 0 and "cuda" in named)]
-    elif limits:
-        gpus = [gpu for gpu in gpus if limits.get(gpu)]
+    visible = list(range(torch.cuda.device_count())) if torch.cuda.is_available() else []
+    limits = _limits(options, visible)
+    share = options.gpu_memory_utilization or share
 
     budgets: dict[Device, int] = {}
-    for gpu in gpus:
-        free = torch.cuda.mem_get_info(gpu)[0]
-        budgets[gpu] = min(limits.get(gpu, int(free * (options.gpu_memory_utilization or share))), free)
+    for gpu in _allowed_gpus(options, visible, limits):
+        free, _ = torch.cuda.mem_get_info(gpu)
+        budgets[gpu] = min(limits.get(gpu, int(free * share)), free)
     free = free_memory()
     budgets["cpu"] = min(limits.get("cpu", int(free * _CPU_SHARE)), free)
+
     for device, size in (reserved or {}).items():
         if size >= budgets[device]:
             raise ModelLoadError(
@@ -61,3 +54,25 @@ def describe_budgets(budgets: Budgets) -> str:
 
 def device_name(device: Device) -> str:
     return f"cuda:{device}" if isinstance(device, int) else str(device)
+
+
+def _limits(options: LoadOptions, visible: list[int]) -> Budgets:
+    """MAX_MEMORY by device. A lone number holds for each GPU, or for the CPU if there is none."""
+    limits = options.max_memory or {}
+    if isinstance(limits, int):
+        return dict.fromkeys(visible, limits) if visible else {"cpu": limits}
+    absent = [str(device) for device in limits if device != "cpu" and device not in visible]
+    if absent:
+        logger.warning("MAX_MEMORY names devices that are not here: %s", ", ".join(absent))
+    return limits
+
+
+def _allowed_gpus(options: LoadOptions, visible: list[int], limits: Budgets) -> list[int]:
+    if options.device_map:
+        named = {device_name(device) for device in options.device_map.values()}
+        if "cuda" in named:
+            named.add("cuda:0")
+        return [gpu for gpu in visible if device_name(gpu) in named or str(gpu) in named]
+    if limits:
+        return [gpu for gpu in visible if limits.get(gpu)]
+    return visible

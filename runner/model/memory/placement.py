@@ -1,122 +1,161 @@
-"""Choose the cards, and plan a device map that leaves room for the cache."""
+"""Chooses the cards, and plans a device map that leaves room for the cache."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from runner.errors import ModelLoadError
-from runner.model.memory.budgets import Budgets, Device, describe_budgets, device_name, gpus_of
+import torch
+
+from runner.model.memory.budgets import Budgets, Device, gpus_of
+from runner.model.memory.cache_costs import PADDED_COPIES, states_beside
+from runner.model.memory.device_maps import DeviceMap
 from runner.model.memory.footprint import Footprint, LayerFootprint
-from runner.model.resources import size_text
+from runner.model.memory.forecast import CacheGoal, Forecast
+from runner.model.memory.step_memory import step_bytes
+from runner.model.paged.layers import AttentionLayer, RecurrentLayer
+from runner.model.step_limits import StepLimits, step_limits
+from runner.options import LoadOptions
 
 _GIB = 2**30
-# A step's own tensors, until they are measured: activations and graphs, and some 1,400 rows as wide as the
-# vocabulary, in float32. A small budget keeps only a share.
-_STEP_BYTES, _STEP_WORD_BYTES, _STEP_SHARE = _GIB // 2, 5600, 0.25
 _MOST_TOKENS = 2**32
 
 
-def fewest_gpus(footprint: Footprint, budgets: Budgets, tokens: int, at_least: int = 1) -> Budgets:
-    """`budgets` with only as many GPUs, the largest, as hold the weights and a cache of `tokens`."""
-    # Twice a step's room: a card left idle must not cost context if the measured step is larger.
-    rooms = _rooms(footprint, budgets, steps=2)
-    by_size = sorted(rooms, key=lambda gpu: -round(rooms[gpu] / _GIB))
-    for count in range(at_least, len(rooms)):
-        chosen = {gpu: rooms[gpu] for gpu in sorted(by_size[:count])}
-        if _fill(footprint, chosen, len(footprint.layers), tokens):
-            return {device: size for device, size in budgets.items() if device in (*chosen, "cpu")}
-    return budgets
+@dataclass(frozen=True)
+class Placer:
+    """Places one model within one set of budgets. A placement comes with its forecast."""
+
+    footprint: Footprint
+    budgets: Budgets
+    context: int
+    options: LoadOptions
+
+    def forecast(self, device_map: DeviceMap) -> Forecast:
+        return Forecast(self.footprint, device_map, self.budgets, self.context, self.options)
+
+    def fewest_gpus(self, goal: CacheGoal, at_least: int) -> Budgets:
+        """The budgets with only as many GPUs, the largest, as hold the whole model and `goal`."""
+        by_size = sorted(gpus_of(self.budgets), key=lambda gpu: -round(self.budgets[gpu] / _GIB))
+        for count in range(at_least, len(by_size)):
+            chosen = {*by_size[:count], "cpu"}
+            budgets = {device: size for device, size in self.budgets.items() if device in chosen}
+            if replace(self, budgets=budgets).whole().holds(goal):
+                return budgets
+        return self.budgets
+
+    def whole(self) -> Forecast:
+        """With every weight on the GPUs, whether they have the room or not."""
+        return self._spread(host_experts=(), offloaded=0)
+
+    def with_host_experts(self, goal: CacheGoal) -> Forecast:
+        """The experts of as few of the last layers as make room for `goal`, or of as many as can move."""
+        placed = self.whole()
+        host_experts: list[str] = []
+        for layer in reversed(self.footprint.layers):
+            movable = [name for name in layer.experts if name in self.footprint.host_experts]
+            if not movable:
+                continue
+            if placed.holds(goal):
+                break
+            host_experts += movable
+            with_more = self._spread(host_experts, offloaded=0)
+            if not self._fits_host_memory(with_more):
+                break
+            placed = with_more
+        return placed
+
+    def with_offloaded_layers(self, goal: CacheGoal) -> Forecast | None:
+        """As few of the last layers as make room for `goal`, once all experts that can move have."""
+        for offloaded in range(1, len(self.footprint.layers) + 1):
+            placed = self._spread(list(self.footprint.host_experts), offloaded)
+            if not self._fits_host_memory(placed):
+                break
+            if placed.holds(goal):
+                return placed
+        return None
+
+    def _fits_host_memory(self, placed: Forecast) -> bool:
+        return placed.weights[torch.device("cpu")] <= self.budgets["cpu"]
+
+    def _spread(self, host_experts: Sequence[str], offloaded: int) -> Forecast:
+        """Deals the layers over the GPUs in order, so that the cache holds the most tokens."""
+        gpus = gpus_of(self.budgets)
+        layers = self.footprint.layers
+        kept = len(layers) - offloaded
+        cards = [gpus[0]] * kept
+        if len(gpus) > 1:
+            cards = _Dealer(self, frozenset(host_experts), kept).roomiest()
+
+        device_map: dict[str, Device] = dict.fromkeys(self.footprint.first, gpus[0])
+        device_map |= dict.fromkeys(self.footprint.last, gpus[-1])
+        places: list[Device] = [*cards, *["cpu"] * offloaded]
+        device_map |= {layer.name: place for layer, place in zip(layers, places, strict=True)}
+        if set(device_map.values()) == {gpus[0]}:
+            device_map = {"": gpus[0]}
+        return self.forecast(device_map | dict.fromkeys(host_experts, "cpu"))
 
 
-def fits_on_gpus(footprint: Footprint, budgets: Budgets, tokens: int) -> bool:
-    return bool(
-        gpus_of(budgets) and _fill(footprint, _rooms(footprint, budgets), len(footprint.layers), tokens)
-    )
+class _Dealer:
+    """Fills several GPUs in order with the first `kept` layers. Its sizes need only be in proportion."""
 
+    def __init__(self, placer: Placer, host_experts: frozenset[str], kept: int) -> None:
+        footprint = self._footprint = placer.footprint
+        self._host_experts = host_experts
+        self._kept, self._offloaded = footprint.layers[:kept], footprint.layers[kept:]
+        self._limits: StepLimits = step_limits(placer.options, on_gpu=True)
 
-def plan_device_map(
-    footprint: Footprint, budgets: Budgets, least_tokens: int, advice: str
-) -> dict[str, Device]:
-    """Spread the layers over the GPUs so that the cache holds the most tokens.
+        self._gpus = gpus_of(placer.budgets)
+        first, last = self._gpus[0], self._gpus[-1]
+        heads_gpu = last if footprint.head in footprint.last else first
+        self._rooms = {
+            gpu: placer.budgets[gpu] - step_bytes(footprint, self._limits, has_logits=gpu == heads_gpu)
+            for gpu in self._gpus
+        }
+        self._rooms[first] -= sum(footprint.first.values()) + footprint.tower_bytes
+        self._rooms[first] -= max(map(self._weight_bytes, self._offloaded), default=0)
+        self._rooms[last] -= sum(footprint.last.values())
 
-    Layers go to the CPU only if the cache would otherwise hold fewer than `least_tokens`.
-    `advice` ends the error for a model that does not fit at all.
-    """
-    rooms = _rooms(footprint, budgets)
-    needed = footprint.weight_bytes + least_tokens * footprint.token_bytes * len(footprint.layers)
-    if not rooms and needed <= budgets["cpu"]:
-        return {"": "cpu"}
-    for kept in range(len(footprint.layers), -1, -1) if rooms else ():
-        if sum(layer.size for layer in footprint.layers[kept:]) > budgets["cpu"]:
-            break
-        if _fill(footprint, rooms, kept, least_tokens):
-            device_map = _roomiest(footprint, rooms, kept)
-            devices = set(device_map.values())
-            return device_map if len(devices) > 1 else {"": devices.pop()}
-    raise ModelLoadError(
-        f"the model needs {size_text(needed)} ({size_text(footprint.weight_bytes)} of weights, and a cache "
-        f"of {least_tokens:,} tokens) but the budget is {describe_budgets(budgets)}; "
-        f"raise MAX_MEMORY, or {advice}"
-    )
+        caches = [cache for layer in footprint.layers for cache in layer.caches]
+        self._token_bytes = sum(it.token_bytes for it in caches if isinstance(it, AttentionLayer))
+        self._state_bytes = sum(it.state_bytes for it in caches if isinstance(it, RecurrentLayer))
 
+    def roomiest(self) -> list[int]:
+        """Each layer's GPU. If they do not fit even without a cache, the last GPU takes what is over."""
+        too_many = bisect_left(range(_MOST_TOKENS), True, key=lambda tokens: not self._deal(tokens)[1])
+        return self._deal(max(0, too_many - 1))[0]
 
-def describe_map(device_map: Mapping[str, Device], footprint: Footprint) -> dict[str, str]:
-    """Each device's share, such as "embed_tokens, layers 0-15"."""
+    def _deal(self, tokens: int) -> tuple[list[int], bool]:
+        """Each layer's GPU beside a cache of `tokens`, and whether they fit."""
+        left = dict(self._rooms)
+        gpu, *later_gpus = self._gpus
+        left[gpu] -= sum(self._cache_bytes(layer, tokens) for layer in self._offloaded)
+        cards = []
+        visiting = 0  # the bytes that `gpu` keeps for experts that are copied to it
+        for layer in self._kept:
+            size = self._weight_bytes(layer) + self._cache_bytes(layer, tokens)
+            moved = layer.size - self._weight_bytes(layer)
+            while later_gpus and left[gpu] < size + max(0, moved - visiting):
+                gpu, *later_gpus = later_gpus
+                visiting = 0
+            left[gpu] -= size + max(0, moved - visiting)
+            visiting = max(visiting, moved)
+            cards.append(gpu)
+        return cards, min(left.values()) >= 0
 
-    def device_of(name: str) -> str:
-        owners = [key for key in device_map if not key or f"{name}.".startswith(f"{key}.")]
-        inner = (key for key in device_map if key.startswith(f"{name}."))
-        key = max(owners, key=len) if owners else next(inner, next(iter(device_map)))
-        return device_name(device_map[key])
+    def _weight_bytes(self, layer: LayerFootprint) -> int:
+        return layer.size - sum(size for name, size in layer.experts.items() if name in self._host_experts)
 
-    shares: dict[str, list[str]] = defaultdict(list)
-
-    def add(parts: Mapping[str, int]) -> None:
-        for name in filter(parts.get, parts):
-            shares[device_of(name)].append(name.rpartition(".")[2])
-
-    add(footprint.first)
-    for device, run in groupby(range(len(footprint.layers)), lambda i: device_of(footprint.layers[i].name)):
-        start, *rest = run
-        shares[device].append(f"layers {start}-{rest[-1]}" if rest else f"layer {start}")
-    add(footprint.last)
-    return {device: ", ".join(names) for device, names in shares.items()}
-
-
-def _rooms(footprint: Footprint, budgets: Budgets, steps: int = 1) -> dict[int, int]:
-    step = _STEP_BYTES + _STEP_WORD_BYTES * footprint.vocab_size
-    sizes = {gpu: budgets[gpu] for gpu in gpus_of(budgets)}
-    return {gpu: size - steps * min(int(size * _STEP_SHARE), step) for gpu, size in sizes.items()}
-
-
-def _roomiest(footprint: Footprint, rooms: Mapping[int, int], kept: int) -> dict[str, Device]:
-    too_many = bisect_left(
-        range(_MOST_TOKENS), True, key=lambda tokens: not _fill(footprint, rooms, kept, tokens)
-    )
-    return _fill(footprint, rooms, kept, too_many - 1)
-
-
-def _fill(footprint: Footprint, rooms: Mapping[int, int], kept: int, tokens: int) -> dict[str, Device]:
-    """Fill the GPUs in order with the first `kept` layers and their cache. Empty if they do not fit."""
-    gpus, left = list(rooms), dict(rooms)
-    cache = tokens * footprint.token_bytes
-    offloaded: Sequence[LayerFootprint] = footprint.layers[kept:]
-    # An offloaded layer still executes on the first GPU: its cache is there, and its weights visit.
-    visitor = max((layer.size for layer in offloaded), default=0)
-    left[gpus[0]] -= sum(footprint.first.values()) + len(offloaded) * cache + visitor
-    left[gpus[0]] -= footprint.tower_bytes
-    left[gpus[-1]] -= sum(footprint.last.values())
-    if min(left.values()) < 0:
-        return {}
-
-    device_map: dict[str, Device] = dict.fromkeys(footprint.first, gpus[0])
-    device_map.update(dict.fromkeys(footprint.last, gpus[-1]))
-    for layer in footprint.layers[:kept]:
-        while gpus and left[gpus[0]] < layer.size + cache:
-            gpus.pop(0)
-        if not gpus:
-            return {}
-        left[gpus[0]] -= layer.size + cache
-        device_map[layer.name] = gpus[0]
-    return device_map | {layer.name: "cpu" for layer in offloaded}
+    def _cache_bytes(self, layer: LayerFootprint, tokens: int) -> int:
+        """A window saves no bytes of its own card's, since all layers share one pool of blocks."""
+        footprint = self._footprint
+        if not footprint.is_paged:
+            return tokens * max(1, footprint.own_cache_bytes * PADDED_COPIES // len(footprint.layers))
+        all_states = states_beside(
+            tokens * max(1, self._token_bytes), self._state_bytes, self._limits.sequences
+        )
+        size = 0
+        for cache in layer.caches:
+            if isinstance(cache, AttentionLayer):
+                size += tokens * cache.token_bytes
+            else:
+                size += all_states * cache.state_bytes // self._state_bytes
+        return size

@@ -8,13 +8,25 @@ from typing import Any
 import torch
 
 from runner.checkpoint.contents import Checkpoint
-from runner.checkpoint.pooling.encoders import reserved_positions
+from runner.errors import ModelLoadError
 from runner.model.backends import native_attention
-from runner.model.memory.budgets import TIGHT_SHARE, Budgets, Device, device_name, gpus_of, memory_budgets
+from runner.model.memory.budgets import (
+    TIGHT_SHARE,
+    Budgets,
+    describe_budgets,
+    device_name,
+    gpus_of,
+    memory_budgets,
+)
+from runner.model.memory.cache_costs import PADDED_COPIES
+from runner.model.memory.context import context_length
+from runner.model.memory.device_maps import DeviceMap, describe_map
 from runner.model.memory.footprint import Footprint, measure_footprint
-from runner.model.memory.placement import fewest_gpus, fits_on_gpus, plan_device_map
+from runner.model.memory.forecast import LEAST_CONTEXT, CacheGoal, Forecast
+from runner.model.memory.placement import Placer
 from runner.model.precision import Precision, arithmetic_dtype, quantization_at_load
-from runner.model.rope import stretched_context
+from runner.model.resources import size_text
+from runner.model.rope import rope_scaling
 from runner.model.vision.plan import TowerPlan, plan_tower
 from runner.model.vision.room import has_room_on_gpus
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
@@ -22,8 +34,6 @@ from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
-_USUAL_CONTEXT = 2048  # for models that state none; also the least cache that a plan leaves room for
 _AMPLE_TOKENS = 64_000  # a cache that is not worth another card to enlarge
 
 
@@ -34,99 +44,126 @@ class LoadPlan:
     skeleton: Any
     precision: Precision
     packing: Packing
-    footprint: Footprint
-    budgets: Budgets  # of the devices that it uses
-    device_map: Mapping[str, Device]
-    context: int  # before it is fitted to the cache
+    forecast: Forecast
     native_cpu: bool  # whether native CPU kernels will run it
     tower: TowerPlan | None = None
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.forecast.footprint
+
+    @property
+    def budgets(self) -> Budgets:
+        """Of the devices that it uses."""
+        return self.forecast.budgets
+
+    @property
+    def device_map(self) -> DeviceMap:
+        return self.forecast.device_map
+
+    @property
+    def context(self) -> int:
+        """Before it is fitted to the cache."""
+        return self.forecast.context
+
+    @property
+    def shares(self) -> dict[str, str]:
+        """What each device holds, in words."""
+        return describe_map(self.device_map, self.footprint)
+
+    @property
+    def fits(self) -> bool:
+        """It always does, unless the device map was given."""
+        return self.forecast.holds(_least_cache(self.footprint, self.context))
+
+    def expected_context(self) -> int:
+        """What sizing should find that the cache holds."""
+        least = _least_cache(self.footprint, self.context).context
+        is_just_enough = self.fits and not self.forecast.options.kv_cache_bytes
+        return max(self.forecast.longest_context(), least if is_just_enough else 0)
 
 
 def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | None = None) -> LoadPlan:
     """Raises ModelLoadError if it cannot fit beside a draft's `reserved` bytes, or its files lack a part."""
     offered = memory_budgets(options, reserved=reserved)
-    load_plan = _plan_with_tower(checkpoint, options, offered, reserved)
-    if idle := [gpu for gpu in gpus_of(offered) if gpu not in {*load_plan.budgets, *(reserved or ())}]:
-        logger.info(
-            "Leaving %s idle. For a larger cache set PIPELINE_PARALLEL_SIZE=%d; for more speed run another "
-            "worker there, with CUDA_VISIBLE_DEVICES",
-            " and ".join(map(device_name, idle)),
-            len(gpus_of(offered)),
-        )
-    if options.pipeline_parallel_size > max(1, used := len(gpus_of(load_plan.budgets))):
-        logger.warning(
-            "PIPELINE_PARALLEL_SIZE is %d, but %d GPUs can be used", options.pipeline_parallel_size, used
-        )
-    offloaded = [name for name, device in load_plan.device_map.items() if device in ("cpu", "disk")]
-    if offloaded and used:
-        logger.warning(
-            "%d of the model's parts stay off the GPUs and are copied over at every step, which is many "
-            "times slower; give it more GPU memory, or %s",
-            len(offloaded),
-            load_plan.precision.how_to_shrink,
-        )
+    context = context_length(checkpoint, options.max_model_len)
+    load_plan = _plan_with_tower(checkpoint, options, context, offered, reserved)
+    _log_unused_gpus(load_plan, options, offered, reserved or {})
+    _warn_of_offloading(load_plan)
     return load_plan
 
 
 def _plan_with_tower(
-    checkpoint: Checkpoint, options: LoadOptions, budgets: Budgets, reserved: Budgets | None
+    checkpoint: Checkpoint, options: LoadOptions, context: int, budgets: Budgets, reserved: Budgets | None
 ) -> LoadPlan:
-    alone = _plan(checkpoint, options, budgets, reserved)
-    tower = plan_tower(checkpoint, alone.packing.target, alone.context, options)
-    if tower is None or not gpus_of(budgets) or options.device_map:
-        return replace(alone, tower=tower)  # It cannot move a layer. The cache is sized around it later.
-    if not has_room_on_gpus(tower, alone.footprint, budgets, options):
+    alone = _plan(checkpoint, options, context, budgets, reserved)
+    tower = plan_tower(checkpoint, alone.packing.target, context, options)
+    if tower is None:
         return alone
-    beside = _plan(checkpoint, options, budgets, reserved, tower.size)
+    footprint = replace(alone.footprint, tower_bytes=tower.size)
+    if not gpus_of(budgets) or options.device_map:  # It cannot move a layer, only cost context.
+        forecast = replace(alone.forecast, footprint=footprint)
+        is_kept = options.vision == "on" or forecast.holds(CacheGoal(tower.least_context))
+        return replace(alone, forecast=forecast if is_kept else alone.forecast, tower=tower)
+
+    usable = alone.budgets if footprint.host_experts else budgets
+    if not has_room_on_gpus(tower, Placer(footprint, usable, context, options)):
+        return alone
+    beside = _plan(checkpoint, options, context, budgets, reserved, tower.size)
     if beside.precision != alone.precision:  # It has brought in an older card.
-        tower = plan_tower(checkpoint, beside.packing.target, beside.context, options)
+        tower = plan_tower(checkpoint, beside.packing.target, context, options)
     return replace(beside, tower=tower)
 
 
 def _plan(
     checkpoint: Checkpoint,
     options: LoadOptions,
+    context: int,
     budgets: Budgets,
     reserved: Budgets | None,
     tower_bytes: int = 0,
 ) -> LoadPlan:
-    skeleton, config, stored = checkpoint.skeleton, checkpoint.skeleton.config, checkpoint.scheme.name
     gpus = gpus_of(budgets)
+    target = _packing_target(checkpoint, options, gpus)
+    precision = _precision(checkpoint, target)
+    packing = plan_packing(checkpoint, target)
+    footprint = measure_footprint(checkpoint, packing, may_page=not _outgrows_rope(checkpoint, context))
+    if options.quantises_cache:
+        footprint = footprint.with_quantised_cache()
+    placer = Placer(replace(footprint, tower_bytes=tower_bytes), budgets, context, options)
+
+    forecast: Forecast | None
+    if options.device_map:
+        forecast = placer.forecast(options.device_map)
+    elif not gpus:
+        forecast = _place_on_cpu(placer)
+    else:
+        fewest = _fewest_gpus(placer)
+        if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
+            return _plan(checkpoint, options, context, fewest, reserved, tower_bytes)
+        placer = _tightened_if_needed(placer, _least_cache(footprint, context), reserved)
+        forecast = _place_on_gpus(placer)
+    if forecast is None:
+        raise _too_large(placer, precision)
+    return LoadPlan(checkpoint.skeleton, precision, packing, forecast, native_cpu=not gpus and target.native)
+
+
+def _packing_target(checkpoint: Checkpoint, options: LoadOptions, gpus: list[int]) -> PackingTarget:
+    model_type = checkpoint.skeleton.config.model_type
     arithmetic = arithmetic_dtype(
-        _wanted_dtype(checkpoint, options), checkpoint.stated_dtype, gpus, config.model_type
+        _wanted_dtype(checkpoint, options), checkpoint.stated_dtype, gpus, model_type
     )
-    native_cpu = not gpus and arithmetic == torch.float32 and native_attention("cpu", options) is not None
-    target = PackingTarget(
+    if gpus:
+        native = options.native_kernels != "off"
+    else:
+        native = arithmetic == torch.float32 and native_attention("cpu", options) is not None
+    return PackingTarget(
         arithmetic,
-        quantization_at_load(options.quantization, stored),
+        quantization_at_load(options.quantization, checkpoint.scheme.name),
         device="cuda" if gpus else "cpu",
-        native=options.native_kernels != "off" if gpus else native_cpu,
+        native=native,
         on_disk=tuple(name for name, device in (options.device_map or {}).items() if device == "disk"),
     )
-    precision = Precision(arithmetic, target.quantization)
-    if stored != "none":
-        precision = Precision(arithmetic, stored, is_stored_quantised=True)
-    packing = plan_packing(checkpoint, target)
-    cache_dtype = torch.int8 if options.quantises_cache else arithmetic
-    footprint = measure_footprint(skeleton, packing.sizes, arithmetic, cache_dtype)
-    footprint = replace(footprint, tower_bytes=tower_bytes)
-    context = _context(checkpoint, options.max_model_len)
-
-    least = min(context, _USUAL_CONTEXT)
-    ample = max(context, min(_AMPLE_TOKENS, options.max_num_seqs * context))
-    if options.kv_cache_bytes:
-        least = ample = options.kv_cache_bytes // (footprint.token_bytes * len(footprint.layers))
-    if gpus and not options.device_map:
-        is_named = isinstance(options.max_memory, Mapping) and options.max_memory
-        fewest = fewest_gpus(
-            footprint, budgets, ample, len(gpus) if is_named else options.pipeline_parallel_size
-        )
-        if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
-            return _plan(checkpoint, options, fewest, reserved, tower_bytes)
-        if not options.max_memory and not fits_on_gpus(footprint, budgets, least):
-            budgets = memory_budgets(options, TIGHT_SHARE, reserved)
-    device_map = options.device_map or plan_device_map(footprint, budgets, least, precision.how_to_shrink)
-    return LoadPlan(skeleton, precision, packing, footprint, budgets, device_map, context, native_cpu)
 
 
 def _wanted_dtype(checkpoint: Checkpoint, options: LoadOptions) -> str:
@@ -135,22 +172,89 @@ def _wanted_dtype(checkpoint: Checkpoint, options: LoadOptions) -> str:
     return "float32" if keeps_float32 and options.dtype == "auto" else options.dtype
 
 
-def _context(checkpoint: Checkpoint, requested: int | None) -> int:
-    config = checkpoint.skeleton.config.get_text_config()
-    context = _context_length(config, requested)
-    if checkpoint.pooler is None or checkpoint.generates:
-        return context
-    reserved = reserved_positions(checkpoint.skeleton)
-    if reserved:
-        context = min(context, config.max_position_embeddings - reserved)
-    return min(context, requested or checkpoint.pooler.text.max_length)
+def _precision(checkpoint: Checkpoint, target: PackingTarget) -> Precision:
+    if checkpoint.scheme.name == "none":
+        return Precision(target.arithmetic, target.quantization)
+    return Precision(target.arithmetic, checkpoint.scheme.name, is_stored_quantised=True)
 
 
-def _context_length(config: Any, requested: int | None) -> int:
-    stated = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None))), 0)
-    if stated <= 0:
-        return requested or _USUAL_CONTEXT
-    limit = max(int(stated), stretched_context(config))
-    if requested and requested > limit:
-        logger.info("Context: %d tokens, the model's limit, not the %d asked for", limit, requested)
-    return min(requested or int(stated), limit)
+def _outgrows_rope(checkpoint: Checkpoint, context: int) -> bool:
+    """Past its trained length, dynamic RoPE needs padded batches."""
+    scaling = rope_scaling(checkpoint.skeleton.config.get_text_config())
+    return scaling is not None and scaling.dynamic and context > scaling.switch
+
+
+def _least_cache(footprint: Footprint, context: int) -> CacheGoal:
+    """A padded step's copies are left out: they are a guess at the worst, and offloading is slow for sure."""
+    least = LEAST_CONTEXT if footprint.is_paged else LEAST_CONTEXT // PADDED_COPIES
+    return CacheGoal(min(context, least), has_margin=False)
+
+
+def _place_on_cpu(placer: Placer) -> Forecast | None:
+    forecast = placer.forecast({"": "cpu"})
+    return forecast if _least_bytes(forecast) <= placer.budgets["cpu"] else None
+
+
+def _fewest_gpus(placer: Placer) -> Budgets:
+    options = placer.options
+    are_all_named = isinstance(options.max_memory, Mapping) and bool(options.max_memory)
+    at_least = len(gpus_of(placer.budgets)) if are_all_named else options.pipeline_parallel_size
+    ample = CacheGoal(placer.context, tokens=min(_AMPLE_TOKENS, options.max_num_seqs * placer.context))
+    return placer.fewest_gpus(ample, at_least)
+
+
+def _tightened_if_needed(placer: Placer, goal: CacheGoal, reserved: Budgets | None) -> Placer:
+    """Before weights stay in host memory, the cards are filled, unless the operator has set their budgets."""
+    if placer.options.max_memory or placer.whole().holds(goal):
+        return placer
+    return replace(placer, budgets=memory_budgets(placer.options, TIGHT_SHARE, reserved))
+
+
+def _place_on_gpus(placer: Placer) -> Forecast | None:
+    least = _least_cache(placer.footprint, placer.context)
+    whole = placer.whole()
+    if whole.holds(least):
+        return whole
+    return placer.with_offloaded_layers(least._replace(has_margin=True))
+
+
+def _least_bytes(forecast: Forecast) -> int:
+    cache = forecast.cache_room(_least_cache(forecast.footprint, forecast.context))
+    return forecast.footprint.weight_bytes + sum(cache.values())
+
+
+def _too_large(placer: Placer, precision: Precision) -> ModelLoadError:
+    needed, weights = _least_bytes(placer.forecast({"": "cpu"})), placer.footprint.weight_bytes
+    return ModelLoadError(
+        f"the model needs {size_text(needed)} ({size_text(weights)} of weights, and a cache of "
+        f"{size_text(needed - weights)}) but the budget is {describe_budgets(placer.budgets)}; "
+        f"raise MAX_MEMORY, or {precision.how_to_shrink}"
+    )
+
+
+def _log_unused_gpus(load_plan: LoadPlan, options: LoadOptions, offered: Budgets, reserved: Budgets) -> None:
+    used = gpus_of(load_plan.budgets)
+    idle = [gpu for gpu in gpus_of(offered) if gpu not in used and gpu not in reserved]
+    if idle:
+        logger.info(
+            "Leaving %s idle. For a larger cache set PIPELINE_PARALLEL_SIZE=%d; for more speed run another "
+            "worker there, with CUDA_VISIBLE_DEVICES",
+            " and ".join(map(device_name, idle)),
+            len(gpus_of(offered)),
+        )
+    if options.pipeline_parallel_size > max(1, len(used)):
+        logger.warning(
+            "PIPELINE_PARALLEL_SIZE is %d, but %d GPUs can be used", options.pipeline_parallel_size, len(used)
+        )
+
+
+def _warn_of_offloading(load_plan: LoadPlan) -> None:
+    off_gpus = [name for name, device in load_plan.device_map.items() if device in ("cpu", "disk")]
+    offloaded = [name for name in off_gpus if name not in load_plan.footprint.host_experts]
+    if offloaded and gpus_of(load_plan.budgets):
+        logger.warning(
+            "%d of the model's parts stay off the GPUs and are copied over at every step, which is many "
+            "times slower; give it more GPU memory, or %s",
+            len(offloaded),
+            load_plan.precision.how_to_shrink,
+        )

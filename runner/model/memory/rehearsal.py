@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 _COSTLIEST = SamplingParams(top_p=0.9, top_k=50, typical_p=0.9, repetition_penalty=1.1, logprobs=20)
 # Stays free on a card, for what CUDA takes outside torch as graphs are recorded and kernels are first used.
-_DRIVER_BYTES, _DRIVER_SHARE = 256 * 2**20, 0.02
+_DRIVER_BYTES = 256 * 2**20
+_DRIVER_SHARE = 0.02  # of a card so small that this is less
 
 
 class GpuAccount:
@@ -85,8 +86,12 @@ def cache_rooms(executor: Executor, plan: Plan, account: GpuAccount) -> dict[tor
 def most_cached(costs: Mapping[torch.device, int]) -> int:
     """The tokens that all the GPUs' free memory would hold: no context can be longer."""
     torch.cuda.empty_cache()
-    gpus = {device: cost for device, cost in costs.items() if device.type == "cuda"}
-    return min((torch.cuda.mem_get_info(gpu)[0] // cost + 1 for gpu, cost in gpus.items()), default=1)
+    tokens = []
+    for device, cost in costs.items():
+        if device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(device)
+            tokens.append(free // cost + 1)
+    return min(tokens, default=1)
 
 
 def largest_plan(limits: StepLimits, context: int, layout: CacheLayout, *, resumes: bool = True) -> Plan:
@@ -94,7 +99,8 @@ def largest_plan(limits: StepLimits, context: int, layout: CacheLayout, *, resum
 
     If it `resumes`, its first span ends the longest context, of which nothing has been computed.
     """
-    tokens, blocks = [0] * context, [0] * layout.blocks_for(context)
+    tokens = [0] * context
+    blocks = [0] * layout.blocks_for(context)
     spans: list[Span] = []
     tokens_left, scored_left = limits.tokens, MAX_SCORED_ROWS
     for key in range(limits.sequences):

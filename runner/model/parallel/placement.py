@@ -13,14 +13,11 @@ from runner.errors import ModelLoadError
 from runner.model.draft import DraftPlan, plan_draft
 from runner.model.local import default_threads
 from runner.model.memory.budgets import TIGHT_SHARE, Budgets, describe_budgets, gpus_of, memory_budgets
-from runner.model.memory.placement import fits_on_gpus
 from runner.model.memory.plan import LoadPlan, plan_load
 from runner.model.parallel.launch import Seat
 from runner.model.parallel.shards import Shard, take_shard
 from runner.model.resources import cpu_limit, size_text
 from runner.options import LoadOptions
-
-_LEAST_TOKENS = 2048  # of cache
 
 
 def rank_options(options: LoadOptions, seat: Seat) -> LoadOptions:
@@ -59,8 +56,10 @@ def plan_first_rank(
 def plan_shard(shard: Shard, options: LoadOptions, size: int, reserved: Budgets | None = None) -> LoadPlan:
     """Raises ModelLoadError unless all of it fits on its device, beside a draft's `reserved` bytes."""
     load_plan = plan_load(shard.checkpoint, options, reserved)
-    tokens = min(load_plan.context, _LEAST_TOKENS) // size  # A footprint counts every rank's heads.
-    if not gpus_of(load_plan.budgets) or fits_on_gpus(load_plan.footprint, load_plan.budgets, tokens):
+    if shard.splits_cache:
+        footprint = load_plan.footprint.with_kv_heads_split(size)
+        load_plan = replace(load_plan, forecast=replace(load_plan.forecast, footprint=footprint))
+    if not gpus_of(load_plan.budgets) or load_plan.fits:
         return load_plan
     if not (options.max_memory or options.gpu_memory_utilization):
         return plan_shard(shard, replace(options, gpu_memory_utilization=TIGHT_SHARE), size, reserved)

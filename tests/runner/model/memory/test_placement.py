@@ -10,7 +10,6 @@ from dev.card import Card
 from runner import LoadOptions, ModelLoadError
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.pretrained import build_skeleton
-from runner.model.memory.placement import describe_map
 from runner.model.memory.plan import plan_load
 from tests.tiny import LLAMA_8B
 
@@ -41,7 +40,7 @@ def plan(cards, monkeypatch):
 
 
 def shares(load_plan):
-    return describe_map(load_plan.device_map, load_plan.footprint)
+    return load_plan.shares
 
 
 def test_an_8b_model_is_split_over_two_24_gb_cards_with_cache_on_each(plan):
