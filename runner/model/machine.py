@@ -48,11 +48,11 @@ def check_machine(model: str | Path | None = None, **options: Any) -> list[Findi
         findings = [Finding("torch", versions, ok=True), _attempt("CUDA", _cuda)]
         for device in devices:
             findings.append(_attempt(str(device), partial(_device, device, settings)))
+        if gpus:
+            findings.append(_attempt("humming-kernels", _humming, needed=False))
         quantizing = partial(_bitsandbytes, devices[0])
         is_used = bool(gpus) and settings.quantization in ("int8", "nf4")
         findings.append(_attempt("bitsandbytes", quantizing, needed=is_used))
-        if gpus:
-            findings.append(_attempt("humming-kernels", _humming, needed=False))
         if model is not None:
             findings.append(_attempt(str(model), partial(_fit, model, settings)))
     return findings
