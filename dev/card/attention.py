@@ -40,6 +40,7 @@ def attend(
     query_starts: Tensor,
     context_lens: Tensor,
     block_tables: Tensor,
+    last_seen: Tensor | None,
     window: int,
     scale: float,
     softcap: float,
@@ -62,7 +63,8 @@ def attend(
         scores = torch.einsum("rqhgd,rphd->rhgqp", queries, keys) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        unseen = (columns < first[..., None]) | (columns > own[..., None])
+        last = own if last_seen is None else last_seen[tokens]
+        unseen = (columns < first[..., None]) | (columns > last[..., None])
         scores = scores.masked_fill(unseen[:, None, None], -torch.inf)
         weights = scores.softmax(-1)
         if fixed["SINKS"]:

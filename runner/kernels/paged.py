@@ -59,9 +59,13 @@ class AttentionBatch:
     max_query_len: int  # an upper bound, as is the next
     max_context_len: int
     chunks: Sequence[PromptChunk] = ()  # left out for a CUDA graph, which must serve any lengths
+    # [tokens] int32: the last position that each token sees, if not its own, as in Gemma's images. It never
+    # falls within a sequence, and lies in this step. A window's start stays where it was.
+    last_seen: Tensor | None = None
 
     def to(self, device: torch.device) -> "AttentionBatch":
-        names = ("slot_mapping", "query_starts", "context_lens", "block_tables")
+        names: tuple[str, ...] = ("slot_mapping", "query_starts", "context_lens", "block_tables")
+        names += () if self.last_seen is None else ("last_seen",)
         moved: dict[str, Any] = {name: upload(getattr(self, name), device) for name in names}
         return replace(self, **moved)
 
@@ -109,7 +113,7 @@ class Rotation(NamedTuple):
 
 
 class PagedAttention(Protocol):
-    """Causal attention over a paged cache."""
+    """Attention over a paged cache. It is causal, but for a batch's `last_seen`."""
 
     name: str
     chunk_choice: "ChunkChoice | None"  # another kernel that it hands wide prompt chunks to

@@ -48,7 +48,9 @@ class ReferenceAttention:
             width = starts[rows[0] + 1] - starts[rows[0]]
             tokens = batch.query_starts[picked, None] + torch.arange(width, device=query.device)
             tables, ends = batch.block_tables[picked], batch.context_lens[picked, None]
-            output[tokens] = _attend_cached(query[tokens], cache, tables, ends, lengths[rows[0]], scoring)
+            last_seen = None if batch.last_seen is None else batch.last_seen[tokens]
+            most_seen = lengths[rows[0]]
+            output[tokens] = _attend_cached(query[tokens], cache, tables, ends, most_seen, scoring, last_seen)
         return output
 
 
@@ -80,6 +82,7 @@ def _attend_cached(
     ends: Tensor,  # [rows, 1]: the sequences' lengths
     most_seen: int,  # positions, by any one sequence
     scoring: Scoring,
+    last_seen: Tensor | None = None,  # [rows, queries]
 ) -> Tensor:
     width = query.shape[1]
     own = ends - width + torch.arange(width, device=query.device)  # [rows, queries]
@@ -88,9 +91,10 @@ def _attend_cached(
     keys, values = read_positions(cache, tables, seen.minimum(ends - 1), query.dtype)
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     outputs, at_once = [], -(-_CHUNK_SCORES // most_seen)
-    for queries, positions in zip(query.split(at_once, dim=1), own.split(at_once, dim=1), strict=True):
+    parts = (each.split(at_once, dim=1) for each in (query, own, own if last_seen is None else last_seen))
+    for queries, positions, last in zip(*parts, strict=True):
         querying, other = positions[:, None, :, None], seen[:, None, None]
-        visible = (_first_seen(querying, scoring) <= other) & (other <= querying)
+        visible = (_first_seen(querying, scoring) <= other) & (other <= last[:, None, :, None])
         outputs.append(_attend(queries, keys, values, visible, scoring))
     return torch.cat(outputs, dim=1)
 

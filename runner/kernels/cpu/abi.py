@@ -47,7 +47,7 @@ class Groups(_Mirror):
 
 class Batch(_Mirror):
     _fields_ = (
-        *_fields(c_void_p, "slot_mapping query_starts context_lens block_tables"),
+        *_fields(c_void_p, "slot_mapping query_starts context_lens block_tables last_seen"),
         *_fields(c_int64, "tokens sequences table_width"),
     )
 

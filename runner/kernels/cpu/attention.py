@@ -95,6 +95,7 @@ def native_batch(batch: AttentionBatch, tokens: int) -> abi.Batch:
         query_starts=abi.address(batch.query_starts, torch.int32),
         context_lens=abi.address(batch.context_lens, torch.int32),
         block_tables=abi.address(batch.block_tables, torch.int32),
+        last_seen=abi.address(batch.last_seen, torch.int32),
         tokens=tokens,
         sequences=sequences,
         table_width=table_width,

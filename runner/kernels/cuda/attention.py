@@ -70,7 +70,7 @@ class TritonAttention:
         scoring: Scoring,
         rotation: Rotation | None = None,
     ) -> Tensor:
-        choice = self.chunk_choice
+        choice = self.chunk_choice if batch.last_seen is None else None  # Those kernels are causal.
         apart = [chunk for chunk in batch.chunks if choice and chunk.width >= choice.least_width]
         with on_card_of(query, key, value, cache.keys, batch.slot_mapping, scoring.sinks):
             launches = _Launches(query, cache, batch, scoring, apart)
@@ -158,7 +158,7 @@ class _Launches:
         sinks = query if scoring.sinks is None else scoring.sinks
         programs.attend[most_tiles + self._spare, self._heads // tile.group](
             query, cache.keys, cache.values, sinks, output, parts, part_weights,
-            self._schedule, batch.query_starts, batch.context_lens, batch.block_tables,
+            self._schedule, batch.query_starts, batch.context_lens, batch.block_tables, batch.last_seen,
             *query.stride(), batch.block_tables.stride(0), self._sequences, self._window,
             float(scoring.scale), float(scoring.softcap or 0), **self._layout,
             PADDED_DIM=padded_dim(self._main_dim), PADDED_VALUE=padded_dim(self._value_dim),

@@ -114,7 +114,7 @@ def _owner(firsts, sequences, item):
 )  # fmt: skip
 def attend(
     query, key_cache, value_cache, sinks, output, parts, part_weights,
-    schedule, query_starts, context_lens, block_tables,
+    schedule, query_starts, context_lens, block_tables, last_seen,
     q_token_stride, q_head_stride, q_dim_stride, table_stride, sequences, window, scale, softcap, scales,
     BLOCK_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, PADDED_REST: tl.constexpr, LATENT: tl.constexpr,
@@ -155,6 +155,9 @@ def attend(
     first_position = tl.load(context_lens + sequence) - (end_token - first_token)
     oldest = first_position // window * window if CHUNKED else tl.maximum(first_position - window + 1, 0)
     end = first_position + token_count
+    if last_seen is not None:
+        row_ends = tl.load(last_seen + tokens, real_rows, other=0) + 1
+        end = tl.max(row_ends, 0)
     split_length = tl.cdiv(tl.cdiv(end - oldest, splits), COLUMNS) * COLUMNS
     low = oldest + place % splits * split_length
     high = tl.minimum(low + split_length, end)
@@ -199,7 +202,8 @@ def attend(
         own = first_position + rows // GROUP
         age = own[:, None] - positions[None, :]
         reach = (own % window + 1)[:, None] if CHUNKED else window
-        scores = tl.where(written[None, :] & (age >= 0) & (age < reach), scores * LOG2_E, -float("inf"))
+        in_sight = age >= 0 if last_seen is None else positions[None, :] < row_ends[:, None]
+        scores = tl.where(written[None, :] & in_sight & (age < reach), scores * LOG2_E, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])

@@ -1,6 +1,7 @@
 """One forward pass over the cache: what the model's layers call in place of their own operations."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -43,7 +44,10 @@ class PagedStep:
         index, layer = self._next()
         if mask is not None or not isinstance(layer, AttentionLayer):
             raise NotPageableError("its layers make their own mask")
-        batch = self.inputs[layer.device].batches[self.cache.group_of[index]]
+        inputs = self.inputs[layer.device]
+        batch = inputs.batches[self.cache.group_of[index]]
+        if inputs.bidirectional == "all" or (inputs.bidirectional == "sliding" and layer.window):
+            batch = replace(batch, last_seen=inputs.last_seen)
         kernel, scoring = self.cache.attention_kernels[index], layer.scoring(settings.get("s_aux"))
         return kernel(
             query, key, value, self.cache.attention[index], batch, scoring, settings.get("rotation")

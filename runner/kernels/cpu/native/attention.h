@@ -11,6 +11,7 @@
 struct Batch {  // AttentionBatch in paged.py
     const int64_t* slot_mapping;
     const int32_t *query_starts, *context_lens, *block_tables;
+    const int32_t* last_seen;  // or null
     int64_t tokens, sequences, table_width;
 };
 
@@ -22,8 +23,9 @@ constexpr int CHUNK_KEYS = 128;  // keys scored before their values are mixed in
 class AttentionTask {
 public:
     AttentionTask(const Attention& attention, const int32_t* blocks, int64_t kv_head, int64_t position,
-                  int64_t tokens)
-        : a_(attention), blocks_(blocks), kv_head_(kv_head), position_(position), end_(position + tokens),
+                  int64_t tokens, const int32_t* last_seen)
+        : a_(attention), blocks_(blocks), last_seen_(last_seen), kv_head_(kv_head), position_(position),
+          end_(last_seen ? last_seen[tokens - 1] + 1 : position + tokens),
           group_(a_.heads / a_.kv_heads), rows_(tokens * group_),
           chunk_(ceil_div(CHUNK_KEYS, a_.block_size) * a_.block_size),
           value_vectors_(2 * ceil_div(a_.value_dim, 2 * LANES)), score_vectors_(ceil_div(chunk_, LANES) + 1),
@@ -145,7 +147,8 @@ private:
         float* each = (float*)scores;
         auto score_of = [&](int64_t key) { return each + std::clamp<int64_t>(key - from, 0, count); };
         std::fill(each, score_of(a_.first_seen(position)), -INFINITY);
-        std::fill(score_of(position + 1), each + vectors * LANES, -INFINITY);
+        int64_t last = last_seen_ ? last_seen_[position - position_] : position;
+        std::fill(score_of(last + 1), each + vectors * LANES, -INFINITY);
 
         Vec peak = peaks_[row], total = {};
         for (int64_t v = 0; v < vectors; v++) peak = larger(peak, scores[v]);
@@ -212,7 +215,7 @@ private:
     }
 
     const Attention& a_;
-    const int32_t* blocks_;
+    const int32_t *blocks_, *last_seen_;
     const int64_t kv_head_, position_, end_, group_, rows_, chunk_, value_vectors_, score_vectors_;
     const int64_t query_vectors_;
     Vec* queries_;           // [rows, query_vectors]; for latents [key_dim, query_vectors]
@@ -245,7 +248,8 @@ inline void attend(Team& team, const Attention& attention, const Batch& batch, c
         int64_t position = batch.context_lens[sequence] - (batch.query_starts[sequence + 1] - first);
         int64_t head = first * attention.heads;
         const int32_t* blocks = batch.block_tables + sequence * batch.table_width;
-        AttentionTask task(attention, blocks, index / runs.size(), position, count);
+        const int32_t* last_seen = batch.last_seen ? batch.last_seen + first : nullptr;
+        AttentionTask task(attention, blocks, index / runs.size(), position, count, last_seen);
         task.run(query + head * attention.query_stride(), out + head * attention.value_dim);
     });
 }

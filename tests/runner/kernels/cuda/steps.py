@@ -34,6 +34,7 @@ class Step:
     normed: bool = False
     quantised: bool = False
     value_size: float = 1
+    images: tuple[tuple[int, int], ...] = ()  # runs of the step's tokens that see each other
 
 
 DECODING = ((1, 1), (1, 16), (1, 17), (1, 70))
@@ -63,6 +64,9 @@ STEPS = {
     "a long context beside a prompt, split": Step(((20, 20), (1, 900), (3, 400))),
     "short context under a large bound": Step(((1, 5),), context_bound=4096),
     "empty sequences at the end, split": Step(((20, 20), (1, 900), (2, 300), (0, 0), (0, 0))),
+    "images": Step(MIXED, images=((3, 30), (33, 38), (44, 70))),
+    "images wider than the window": Step(MIXED, window=7, images=((3, 30), (44, 70))),
+    "an image after a long context, split": Step(((1, 9), (20, 700)), window=600, images=((2, 19),)),
     "rotated": Step(MIXED, rotary_dim=16),
     "normed and rotated in part": Step(MIXED, heads=12, dim=24, rotary_dim=6, normed=True, heads_first=True),
 }
@@ -85,6 +89,13 @@ def make_batch(step):
         _slots(tables[row], context - width, context, step)
         for row, (width, context) in enumerate(step.sequences)
     ]
+    last_seen = None
+    if step.images:
+        last_seen = torch.cat(
+            [torch.arange(context - width, context) for width, context in step.sequences]
+        ).int()
+        for first, end in step.images:
+            last_seen[first:end] = last_seen[end - 1]
     return AttentionBatch(
         slot_mapping=torch.cat(slots),
         query_starts=torch.tensor([0, *accumulate(widths)], dtype=torch.int32),
@@ -97,6 +108,7 @@ def make_batch(step):
             for row, (width, context) in enumerate(step.sequences)
             if width > 1
         ],
+        last_seen=last_seen,
     )
 
 

@@ -115,8 +115,9 @@ def test_the_largest_tiles_fit_in_registers_and_shared_memory(compiled, capabili
         {"heads": 20, "kv_heads": 1, "dim": 576, "value_dim": 512, "latent": True},
         {"heads": 16, "dim": 512},
         {"heads": 16, "dim": 64, "sinks": True, "window": 8, "chunked": True},
+        {"heads": 8, "dim": 256, "window": 8, "images": ((0, 1),)},
     ],
-    ids=["latent", "wide", "sinks and chunks"],
+    ids=["latent", "wide", "sinks and chunks", "Gemma's images"],
 )
 def test_the_other_kinds_of_attention_fit_too(compiled, capability, kind):
     steps = [Step(shape, **kind) for shape in (((1, 9),), ((9, 9),))]
