@@ -134,7 +134,7 @@ _FAMILIES = {
         ("idefics3.Idefics3", {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}),
     ),
 }
-FAMILIES = tuple(_FAMILIES)[2:]
+FAMILIES = tuple(_FAMILIES)[:-1]
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _FAMILIES |= {
     "qwen3_vl_moe": _qwen(_MROPE | _EXPERTS, deepstack_visual_indexes=[0, 1]),
@@ -143,7 +143,7 @@ _FAMILIES |= {
         image_processor=("smolvlm.SmolVLM", _FAMILIES["idefics3"].image_processor[1])
     ),
 }
-RELATIVES = ("qwen3_vl_moe", "qwen3_5_moe", "smolvlm")
+RELATIVES = ("qwen3_vl_moe", "qwen3_5_moe", "idefics3", "smolvlm")
 
 
 def _class(path, module_prefix, suffix):
@@ -276,13 +276,13 @@ class SeeingOracle:
         logprobs = torch.cat(output.logits).log_softmax(1).gather(1, tokens[:, None])[:, 0]
         return tuple(tokens.tolist()), logprobs.tolist()
 
-    def check(self, messages, reply):
+    def check(self, messages, reply, tolerance=1e-3):
         """Log-probabilities too, since a wrong mask or position may leave the likeliest tokens alone."""
         tokens, logprobs = self.generate(messages, len(reply.token_ids))
         assert reply.usage.prompt_tokens == self.inputs(messages)["input_ids"].shape[1]
         for choice in reply.choices:
             assert choice.token_ids == tokens
-            assert [entry.logprob for entry in choice.logprobs] == pytest.approx(logprobs, abs=1e-3)
+            assert [entry.logprob for entry in choice.logprobs] == pytest.approx(logprobs, abs=tolerance)
 
     def _token(self, token_id):
         return self.tokenizer.convert_ids_to_tokens(token_id)

@@ -71,6 +71,8 @@ class TowerFeatures:
         return self._held[sequence.key][run.start].rows
 
     def release(self, sequence: Sequence) -> None:
+        if sequence.key not in self._held:
+            return
         assert sequence.request_inputs is not None
         unread = sequence.request_inputs.between(sequence.computed, len(sequence.tokens)).embeddings
         self._keep_only(sequence, {run.start for run in unread})

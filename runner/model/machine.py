@@ -132,6 +132,8 @@ def _plan(model: str | Path, options: LoadOptions, find: Finder) -> tuple[str, D
     checkpoint, load_plan, draft = plan_whole(model, options, find)
     places = "; ".join(f"{device}: {share}" for device, share in load_plan.shares.items())
     verdict = f"{fits}: {_weights(load_plan)} ({places}), {_context(load_plan)}"
+    if load_plan.tower:
+        verdict += f", and a vision tower that takes {size_text(load_plan.tower.size)}"
     if checkpoint.pooler:
         verdict += f", for {describe_purpose(checkpoint.pooler)}"
     return verdict, draft

@@ -28,7 +28,7 @@ from runner.model.precision import Precision, arithmetic_dtype, quantization_at_
 from runner.model.resources import size_text
 from runner.model.rope import rope_scaling
 from runner.model.vision.plan import TowerPlan, plan_tower
-from runner.model.vision.room import has_room_on_gpus
+from runner.model.vision.room import fit_on_gpus, forecast_beside
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
 
@@ -100,14 +100,12 @@ def _plan_with_tower(
     tower = plan_tower(checkpoint, alone.packing.target, context, options)
     if tower is None:
         return alone
-    footprint = replace(alone.footprint, tower_bytes=tower.size)
     if not gpus_of(budgets) or options.device_map:  # It cannot move a layer, only cost context.
-        forecast = replace(alone.forecast, footprint=footprint)
-        is_kept = options.vision == "on" or forecast.holds(CacheGoal(tower.least_context))
-        return replace(alone, forecast=forecast if is_kept else alone.forecast, tower=tower)
+        return replace(alone, forecast=forecast_beside(tower, alone.forecast), tower=tower)
 
-    usable = alone.budgets if footprint.host_experts else budgets
-    if not has_room_on_gpus(tower, Placer(footprint, usable, context, options)):
+    usable = alone.budgets if alone.footprint.host_experts else budgets
+    tower = fit_on_gpus(tower, Placer(alone.footprint, usable, context, options))
+    if tower is None:
         return alone
     beside = _plan(checkpoint, options, context, budgets, reserved, tower.size)
     if beside.precision != alone.precision:  # It has brought in an older card.

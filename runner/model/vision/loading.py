@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class TowerLoading:
         try:
             if not isinstance(tuned.backend, PagedBackend):
                 raise ModelLoadError("images need the paged cache")
-            layout = self._smaller_layout(self._plan, largest, layout_without)
+            self._plan, layout = self._fit(self._plan, largest, layout_without)
             self.tower = self._read(self._plan, tuned.threads)
         except Exception as error:
             leave_out(reason_of(error), self._options)
@@ -79,23 +80,37 @@ class TowerLoading:
             self._free()
             return
         weights, peak = size_text(self._plan.weight_bytes), size_text(self._plan.peak_bytes)
-        logger.info("Vision tower: %s on %s, and %s for the largest image", weights, self.device, peak)
+        tokens = f"{self._plan.family.most_tokens:,}"
+        logger.info(
+            "Vision tower: %s on %s, and %s to make up to %s tokens at once",
+            weights,
+            self.device,
+            peak,
+            tokens,
+        )
 
-    def _smaller_layout(
-        self, plan: TowerPlan, largest: CacheLayout, layout_without: Callable[[int], CacheLayout]
-    ) -> CacheLayout:
-        needs = f"it needs {size_text(plan.size)}"
+    def _fit(
+        self, tower: TowerPlan, largest: CacheLayout, layout_without: Callable[[int], CacheLayout]
+    ) -> tuple[TowerPlan, CacheLayout]:
+        """With the largest images that leave the context as long as it must be, or as it was."""
+        wanted = min(largest.longest(self._context), tower.least_context)
+        *larger, smallest = tower.and_smaller()
+        for plan in larger:
+            with suppress(ModelLoadError):
+                layout = layout_without(plan.size)
+                if layout.longest(self._context) >= wanted:
+                    return plan, layout
+
+        needs = f"it needs {size_text(smallest.size)}"
         try:
-            layout = layout_without(plan.size)
+            layout = layout_without(smallest.size)
         except ModelLoadError as error:
             raise ModelLoadError(f"{needs}, and then {error}") from error
-        context, before = layout.longest(self._context), largest.longest(self._context)
-        if self._options.vision == "auto" and context < min(before, plan.least_context):
-            raise ModelLoadError(
-                f"{needs}, which would leave a context of {context:,} tokens; "
-                "lower MAX_MODEL_LEN, or set VISION=on"
-            )
-        return layout
+        context = layout.longest(self._context)
+        if context < wanted and self._options.vision == "auto":
+            cure = "lower MAX_MODEL_LEN, or set VISION=on"
+            raise ModelLoadError(f"{needs}, which would leave a context of {context:,} tokens; {cure}")
+        return smallest, layout
 
     def _read(self, plan: TowerPlan, threads: int) -> Tower:
         place = self.device.index if self.device.type == "cuda" else "cpu"

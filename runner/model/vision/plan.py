@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from runner.checkpoint.contents import Checkpoint
@@ -14,19 +15,31 @@ from runner.options import LoadOptions
 logger = logging.getLogger(__name__)
 
 _USUAL_CONTEXT = 32_000  # what a tower must leave, unless MAX_MODEL_LEN is set
-# What a call of the tower holds at its peak, for each patch. Rotary embedding and norms are in float32.
-_HIDDEN_COPIES, _FLOAT32_COPIES, _INTERMEDIATE_COPIES, _PIXEL_COPIES = 8, 10, 3, 2
-_MASK_COPIES = 2
+# Qwen's files allow an image 16,384 tokens. A photograph could then overfill a short context alone, and its
+# activations take 4 GiB. So an image gets half of the context at most, and less if memory is short.
+_LEAST_TOKEN_LIMIT = 2048
+_FLOAT32 = 4  # bytes
 
 
 @dataclass(frozen=True)
 class TowerPlan:
     checkpoint: Checkpoint  # of the tower alone
-    family: Family
     packing: Packing
-    weight_bytes: int
-    peak_bytes: int  # of the largest image's activations, beside those of a step
+    parts: ModelParts
+    family: Family
     least_context: int  # that `auto` leaves the language model
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        itemsize, packed = self.packing.target.arithmetic.itemsize, self.packing.sizes
+        parameters = self.checkpoint.skeleton.named_parameters()
+        return sum(packed.get(name, parameter.numel() * itemsize) for name, parameter in parameters)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the largest image's activations, which come on top of a step's."""
+        itemsize = self.packing.target.arithmetic.itemsize
+        return _peak_bytes(self.parts.config.vision_config, self.family, itemsize)
 
     @property
     def size(self) -> int:
@@ -36,6 +49,12 @@ class TowerPlan:
     def indivisible_tokens(self) -> int:
         """The most that must be read in one step, because they see each other."""
         return 0 if self.family.bidirectional == "none" else self.family.most_tokens
+
+    def and_smaller(self) -> list["TowerPlan"]:
+        """Itself, and then with images of half as many tokens, for as long as that saves memory."""
+        parts = self.parts._replace(token_limit=max(self.family.most_tokens // 2, _LEAST_TOKEN_LIMIT))
+        smaller = replace(self, parts=parts, family=type(self.family)(parts))
+        return [self, *smaller.and_smaller()] if smaller.size < self.size else [self]
 
 
 def plan_tower(
@@ -79,24 +98,20 @@ def _plan(checkpoint: Checkpoint, target: PackingTarget, context: int, options: 
     if config.model_type not in FAMILIES:
         raise ModelLoadError(f"images are served for {', '.join(FAMILIES)}, and this is {config.model_type}")
     processor = read_image_processor(checkpoint.tower.folder)
-    family = FAMILIES[config.model_type](ModelParts(config, processor, checkpoint.tokenizer, context))
+    parts = ModelParts(config, processor, checkpoint.tokenizer, max(context // 2, _LEAST_TOKEN_LIMIT))
+    family = FAMILIES[config.model_type](parts)
     tower = open_tower(checkpoint)
     # QUANTIZATION is for the language model. A tower is small, and its errors reach every later token.
     packing = plan_packing(tower, replace(target, quantization="none", on_disk=()))
-    itemsize = target.arithmetic.itemsize
-    weight_bytes = 0
-    for name, parameter in tower.skeleton.named_parameters():
-        weight_bytes += packing.sizes.get(name, parameter.numel() * itemsize)
-    peak_bytes = _peak_bytes(config.vision_config, family, itemsize)
     least_context = context if options.max_model_len else min(context, _USUAL_CONTEXT)
-    return TowerPlan(tower, family, packing, weight_bytes, peak_bytes, least_context)
+    return TowerPlan(tower, packing, parts, family, least_context)
 
 
 def _peak_bytes(config: Any, family: Family, itemsize: int) -> int:
-    """An estimate. To measure it would take the largest image's time at every start."""
-    pixels = 3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1)
-    values = _HIDDEN_COPIES * config.hidden_size + _INTERMEDIATE_COPIES * config.intermediate_size
-    if family.has_dense_mask:
-        values += _MASK_COPIES * family.most_patches
-    float32_values = _FLOAT32_COPIES * config.hidden_size + _PIXEL_COPIES * pixels
-    return int(family.most_patches * (values * itemsize + float32_values * 4))
+    """An estimate, fitted to each family's allocations. To measure it would take seconds at every start."""
+    hidden, intermediate = config.hidden_size, config.intermediate_size
+    in_mlp = (6 * hidden + 3 * intermediate) * itemsize
+    in_attention = 5 * hidden * itemsize + 11 * hidden * _FLOAT32  # in which queries and keys are rotated
+    mask = 2 * family.most_patches * itemsize if family.has_dense_mask else 0
+    pixels = 3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1) * _FLOAT32
+    return int(family.most_patches * (max(in_mlp, in_attention) + mask + pixels))

@@ -36,6 +36,7 @@ class ImageProbe:
         vocabulary = min(config.get_text_config().vocab_size, 5000)
         depth = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
         special = [value for name, value in config.to_dict().items() if name.endswith("_token_id")]
+        special.append(family.image_token_id)
         ordinary = [token for token in range(vocabulary // 10, vocabulary) if token not in special]
         generator, device = np.random.default_rng(0), input_device(network)
         words = torch.from_numpy(generator.choice(ordinary, (depth, _IMAGE_TOKENS))).to(device)

@@ -1,30 +1,42 @@
-"""Whether the cards have room for a tower, as far as can be told before the layers are placed."""
+"""Whether there is room for a tower, as far as can be told before the weights are read."""
 
-from runner.model.memory.forecast import LEAST_CONTEXT, CacheGoal
+from dataclasses import replace
+
+from runner.model.memory.forecast import LEAST_CONTEXT, CacheGoal, Forecast
 from runner.model.memory.placement import Placer
 from runner.model.resources import size_text
 from runner.model.vision.plan import TowerPlan, leave_out
 
 
-def has_room_on_gpus(tower: TowerPlan, placer: Placer) -> bool:
-    """If not, it says why. With `vision` on there is always room, at the language model's cost.
+def fit_on_gpus(tower: TowerPlan, alone: Placer) -> TowerPlan | None:
+    """With the largest images that leave the language model its room. If none does, "on" takes that room.
 
-    The placer's footprint counts the tower. A mixture with experts in host memory may leave more there.
+    For the smallest, a mixture with experts in host memory may leave more of them there.
     """
-    options = placer.options
-    if options.vision == "on":
-        return True
-    wanted = CacheGoal(tower.least_context)
-    placed = placer.with_host_experts(wanted)
-    if placed.holds(wanted):
-        return True
 
-    needs = f"it needs {size_text(tower.size)}"
+    def beside(plan: TowerPlan) -> Placer:
+        return replace(alone, footprint=replace(alone.footprint, tower_bytes=plan.size))
+
+    wanted = CacheGoal(tower.least_context)
+    *larger, smallest = tower.and_smaller()
+    for plan in larger:
+        if beside(plan).whole().holds(wanted):
+            return plan
+    placed = beside(smallest).with_host_experts(wanted)
+    if alone.options.vision == "on" or placed.holds(wanted):
+        return smallest
+
+    cost = "move layers off the GPUs; free some memory"
     if placed.holds(CacheGoal(min(tower.least_context, LEAST_CONTEXT))):
-        cost = f"which would leave a context under {tower.least_context:,} tokens"
-        leave_out(f"{needs}, {cost}; lower MAX_MODEL_LEN, or set VISION=on", options)
-    else:
-        leave_out(
-            f"{needs}, which would move layers off the GPUs; free some memory, or set VISION=on", options
-        )
-    return False
+        cost = f"leave a context under {tower.least_context:,} tokens; lower MAX_MODEL_LEN"
+    leave_out(f"it needs {size_text(smallest.size)}, which would {cost}, or set VISION=on", alone.options)
+    return None
+
+
+def forecast_beside(tower: TowerPlan, alone: Forecast) -> Forecast:
+    """Where the layers' places are fixed. Whether the tower is kept is decided when the cache is sized."""
+    for plan in tower.and_smaller():
+        forecast = replace(alone, footprint=replace(alone.footprint, tower_bytes=plan.size))
+        if forecast.holds(CacheGoal(tower.least_context)):
+            return forecast
+    return forecast if alone.options.vision == "on" else alone

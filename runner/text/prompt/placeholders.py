@@ -32,6 +32,8 @@ class ImageFormat(Protocol):
 
 def expand_placeholders(text: str, layouts: Sequence[ImageLayout], form: ImageFormat) -> str:
     """In the text and not among the ids, since a line break beside an image may join the one before it."""
+    if not all(layout.tokens for layout in layouts):
+        raise InvalidRequestError("messages hold an image too narrow for this model; crop it", "messages")
     first, *others = text.split(form.placeholder)
     if len(others) != len(layouts):
         raise _miscounted(form)

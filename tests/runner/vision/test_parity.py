@@ -5,7 +5,7 @@ import pytest
 from dev.card import Card
 from runner import LLMPipeline, Reply
 from runner.model.graphs.recording import GRAPHS
-from tests.oracle import engine_held
+from tests.oracle import engine_held, runtime_of
 from tests.seeing import FAMILIES, IMAGE, RELATIVES, noise, plain_greedy, user
 
 ONE = [user(noise(1), "What is this?")]
@@ -16,7 +16,8 @@ THREE = [
 ]
 TEXTS = [[user("Hi")], [user("A question without a picture, which takes more than one chunk.")]]
 SMALL = {"dtype": "float32", "max_num_seqs": 8, "max_model_len": 512, "vision": "on"}
-SMALL_CACHES = dict.fromkeys(FAMILIES, 180_000) | {"qwen3_vl": 270_000}  # bytes
+# Bytes for some 350 tokens.
+SMALL_CACHES = dict.fromkeys(FAMILIES, 180_000) | {"gemma3": 125_000, "gemma4": 265_000, "qwen3_vl": 270_000}
 
 
 def check_together(llm, oracle, conversations, count=8, **options):
@@ -73,6 +74,24 @@ def test_a_cached_prefix_may_end_inside_an_image(served, encoded):
     oracle.check(asked, reply)
     assert reply.usage.cached_tokens == last_image_token(llm, asked) - 5
     assert len(encoded) == 1, "its features are still at hand"
+
+
+def test_a_step_that_runs_out_of_memory_is_retried_in_parts(served, monkeypatch):
+    """Gemma's largest image here has 68 tokens, which cannot be parted."""
+    llm, oracle = served
+    executor = runtime_of(llm).model.executor
+    forward, refused = executor.forward, []
+
+    def short_of_memory(plan, drawn):
+        if sum(span.width for span in plan.spans) > 70:
+            refused.append(plan)
+            raise MemoryError
+        return forward(plan, drawn)
+
+    llm.generate([user("So that all features are ready"), *THREE], plain_greedy(1), cache_salt="parts")
+    monkeypatch.setattr(executor, "forward", short_of_memory)
+    oracle.check(THREE, llm.generate(THREE, plain_greedy(4), cache_salt="parts"))
+    assert refused
 
 
 def last_image_token(llm, messages):

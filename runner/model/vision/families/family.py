@@ -19,7 +19,7 @@ class ModelParts(NamedTuple):
     config: Any  # of the whole model
     processor: Any  # transformers' Pillow image processor
     tokenizer: Any
-    context: int
+    token_limit: int  # for one image, in a family whose processor can be told so
 
     def token(self, token_id: int) -> str:
         text = self.tokenizer.convert_ids_to_tokens(token_id)
@@ -32,6 +32,8 @@ class Family(ImageFormat, Protocol):
     most_tokens: int  # that one call of the tower gives
     most_patches: int  # that one call of the tower attends over
     has_dense_mask: bool  # whether the tower makes a mask of patches by patches
+
+    def __init__(self, parts: ModelParts) -> None: ...
 
     def tower_inputs(self, image: Image.Image) -> list[dict[str, Tensor]]:
         """The arguments for each call of the model's `get_image_features`. Their rows are joined."""

@@ -1,8 +1,8 @@
 """The families whose images are served."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from runner.model.vision.families.family import Family, ModelParts
+from runner.model.vision.families.family import Family
 from runner.model.vision.families.gemma3 import Gemma3
 from runner.model.vision.families.gemma4 import Gemma4
 from runner.model.vision.families.idefics3 import Idefics3
@@ -10,7 +10,7 @@ from runner.model.vision.families.mistral3 import Mistral3
 from runner.model.vision.families.qwen3 import Qwen3
 
 # By the `model_type` in config.json.
-FAMILIES: Mapping[str, Callable[[ModelParts], Family]] = {
+FAMILIES: Mapping[str, type[Family]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "idefics3": Idefics3,

@@ -13,10 +13,6 @@ from runner.images.reader import Size
 from runner.model.vision.families.family import PROBE_GRID, ModelParts, tower_output
 from runner.text.prompt.placeholders import ImageLayout
 
-# Qwen's files allow an image 16,384 tokens, so a photograph alone could overfill a short context. It gets
-# half of that at most, but never less than this.
-_LEAST_LIMIT = 2048
-
 
 class Qwen3:
     input_id: int | None = None
@@ -28,8 +24,7 @@ class Qwen3:
         self._side = processor.patch_size * processor.merge_size  # of one token's square of pixels
         self.image_token_id: int = parts.config.image_token_id
         self.placeholder = parts.token(self.image_token_id)
-        token_limit = max(parts.context // 2, _LEAST_LIMIT)
-        self._most_pixels = min(processor.size.longest_edge, token_limit * self._side**2)
+        self._most_pixels = min(processor.size.longest_edge, parts.token_limit * self._side**2)
         self._fewest_pixels = min(processor.size.shortest_edge, self._most_pixels)
         self.most_tokens: int = self._most_pixels // self._side**2
         self.most_patches: int = self.most_tokens * processor.merge_size**2
