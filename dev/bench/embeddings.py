@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import aiohttp
+import psutil
 
 from dev.bench.figures import Figures
 from dev.servers import worker
@@ -79,6 +80,12 @@ async def _send(url: str, inputs: Inputs) -> float:
         return time.perf_counter() - start
 
 
+def processor_seconds() -> float:
+    """Of the clients, the worker and the peer together. Whichever is not being measured is idle."""
+    own = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children()))
+
+
 def sentences(count: int, seed: int) -> list[str]:
     """Of 5 to 30 words."""
     draw, words = random.Random(seed), _WORDS.split()
@@ -106,7 +113,10 @@ def main() -> None:
             ]
             for name, count, inputs in workloads:
                 for column, seconds in enumerate(contenders):
-                    figures.add(column, name, {"texts/s": count / seconds(inputs)})
+                    before = processor_seconds()
+                    speed = count / seconds(inputs)
+                    spent = 1000 * (processor_seconds() - before) / count
+                    figures.add(column, name, {"texts/s": speed, "processor ms a text": spent})
     figures.print()
 
 
