@@ -80,14 +80,8 @@ class TowerLoading:
             self._free()
             return
         weights, peak = size_text(self._plan.weight_bytes), size_text(self._plan.peak_bytes)
-        tokens = f"{self._plan.family.most_tokens:,}"
-        logger.info(
-            "Vision tower: %s on %s, and %s to make up to %s tokens at once",
-            weights,
-            self.device,
-            peak,
-            tokens,
-        )
+        limit = f"{self._plan.family.most_tokens:,} tokens in an image or a tile"
+        logger.info("Vision tower: %s on %s, and %s of activations for %s", weights, self.device, peak, limit)
 
     def _fit(
         self, tower: TowerPlan, largest: CacheLayout, layout_without: Callable[[int], CacheLayout]

@@ -32,31 +32,23 @@ class ImageProbe:
 
     @torch.inference_mode()
     def __init__(self, network: Any, plan: TowerPlan) -> None:
-        family, config = plan.family, plan.checkpoint.skeleton.config
-        vocabulary = min(config.get_text_config().vocab_size, 5000)
-        depth = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-        special = [value for name, value in config.to_dict().items() if name.endswith("_token_id")]
-        special.append(family.image_token_id)
-        ordinary = [token for token in range(vocabulary // 10, vocabulary) if token not in special]
-        generator, device = np.random.default_rng(0), input_device(network)
-        words = torch.from_numpy(generator.choice(ordinary, (depth, _IMAGE_TOKENS))).to(device)
-        features = [network.get_input_embeddings()(row[None])[0] for row in words]
-
+        family, config = plan.family, plan.parts.config
+        generator, ordinary = np.random.default_rng(0), _ordinary_tokens(plan)
         positions = np.arange(_START, _START + _IMAGE_TOKENS)
         tokens = generator.choice(ordinary, _LENGTH)
         tokens[positions] = family.image_token_id
         self._tokens: list[int] = tokens.tolist()
+
+        depth = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        words = torch.from_numpy(generator.choice(ordinary, (depth, _IMAGE_TOKENS)))
+        embed = network.get_input_embeddings()
+        features = [embed(row[None])[0] for row in words.to(input_device(network))]
+
         has_grid = family.layout((64, 64)).grid is not None
         layout = ImageLayout("", _IMAGE_TOKENS, PROBE_GRID if has_grid else None)
         run = image_embeddings(positions, layout, family)
         self._inputs = RequestInputs((replace(run, rows=torch.stack(features, dim=1).cpu()),))
-
-        ids = torch.tensor([self._tokens], device=device)
-        arguments, output = family.probe_inputs((ids == family.image_token_id).long(), features)
-        whole = around_language_model(plan.checkpoint, network)
-        whole.model.get_image_features = lambda *_, **__: output
-        no_pixels = torch.zeros(1, device=device)
-        self._logits = whole(input_ids=ids, pixel_values=no_pixels, use_cache=False, **arguments).logits[0]
+        self._logits = _whole_models_logits(network, plan, self._tokens, features)
 
     def fault(self, tuned: TunedModel) -> str | None:
         """Why the paged path cannot be trusted with an image; None if it can."""
@@ -76,3 +68,24 @@ class ImageProbe:
             return centred(torch.cat(rows))
 
         return mismatch(logits, centred(self._logits), tuned.probe.tolerance_on(executor))
+
+
+def _ordinary_tokens(plan: TowerPlan) -> list[int]:
+    """Clear of the placeholders of images, video and audio."""
+    config = plan.parts.config
+    placeholders = [value for name, value in config.to_dict().items() if name.endswith("_token_id")]
+    placeholders.append(plan.family.image_token_id)
+    vocabulary = min(config.get_text_config().vocab_size, 5000)
+    return [token for token in range(vocabulary // 10, vocabulary) if token not in placeholders]
+
+
+def _whole_models_logits(network: Any, plan: TowerPlan, tokens: list[int], features: list[Tensor]) -> Tensor:
+    """transformers places the features, and makes the masks and the rotary positions."""
+    ids = torch.tensor([tokens], device=input_device(network))
+    is_image = (ids == plan.family.image_token_id).long()
+    arguments, tower_output = plan.family.probe_inputs(is_image, features)
+    whole = around_language_model(plan.checkpoint, network)
+    whole.model.get_image_features = lambda *_, **__: tower_output
+    no_pixels = torch.zeros(1, device=ids.device)
+    logits: Tensor = whole(input_ids=ids, pixel_values=no_pixels, use_cache=False, **arguments).logits
+    return logits[0]
