@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import hypot
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from runner.model.precision import Precision
 # Errors are root mean squares, as a share of the spread of the right values. A wrong path is off by
 # about 1; in half precision, or with quantised activations, a change of batch shape alone moves logits.
 _EXACT, _DEQUANTISED, _ROUNDED, _QUANTISED = 2e-3, 0.02, 0.12, 0.25
-_FOR_QUANTISED_CACHE = 0.12  # is added to those
+_QUANTISED_CACHE = 0.2  # a further error, independent of those; a mixture may route a token elsewhere
 
 _PROBE_TOKENS = 40
 _STATE_SLOTS = 4  # each sequence writes two by turns
@@ -56,7 +57,7 @@ class Probe:
 
     def tolerance_on(self, executor: Executor) -> float:
         if isinstance(executor, PagedExecutor) and executor.cache.is_quantised:
-            return self._tolerance + _FOR_QUANTISED_CACHE
+            return hypot(self._tolerance, _QUANTISED_CACHE)
         return self._tolerance
 
     def fault(self, executor: Executor) -> str | None:

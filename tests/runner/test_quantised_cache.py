@@ -17,6 +17,7 @@ from runner.model.local import plan_whole
 from runner.model.swaps.cpu import FUSED
 from tests.oracle import Oracle, engine_held, greedy, runtime_of, tiny_prompt
 from tests.runner.model.steps import relative_error
+from tests.seeing import noise, save_seeing_model, user
 from tests.tiny import save_tiny_model, save_with_huge_key_bias
 
 PROMPT = tiny_prompt(75)  # three times a tiny model's window
@@ -38,7 +39,7 @@ def logits_of(llm, *pieces, salt=None):
 def assert_near_exact(llm, oracle):
     """A wrong path is off by about 1, and an exact cache by under 1e-5."""
     assert llm.info.kv_cache_dtype == "int8"
-    assert 1e-3 < relative_error(logits_of(llm, PROMPT[:-1], PROMPT[-1:]), oracle.logits(PROMPT)[-1]) < 0.1
+    assert 1e-3 < relative_error(logits_of(llm, PROMPT[:-1], PROMPT[-1:]), oracle.logits(PROMPT)[-1]) < 0.2
 
 
 def saved_types(state):
@@ -127,6 +128,12 @@ def test_a_layer_with_a_huge_key_bias_stays_exact(tmp_path, caplog, monkeypatch)
     with served(tmp_path) as llm:
         assert "Running without 8-bit KV cache: it is off by" in caplog.text, "the probe is the next guard"
         assert llm.info.kv_cache_dtype == "auto"
+
+
+def test_a_model_with_images_passes_their_probe_too(tmp_path):
+    with served(save_seeing_model(tmp_path, "gemma3"), vision="on") as llm:
+        assert (llm.info.kv_cache_dtype, llm.info.vision) == ("int8", True)
+        assert llm.generate([user(noise(1), "What is this?")], greedy(2)).usage.completion_tokens == 2
 
 
 def test_a_fallback_model_says_that_it_keeps_an_exact_cache(tmp_path, caplog):

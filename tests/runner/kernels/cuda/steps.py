@@ -71,7 +71,7 @@ STEPS = {
     "normed and rotated in part": Step(MIXED, heads=12, dim=24, rotary_dim=6, normed=True, heads_first=True),
 }
 _ALSO_IN_8_BITS = (
-    *("decoding", "prompts beside decoding", "head size 80", "blocks of five", "soft cap", "sinks"),
+    *("decoding", "prompts beside decoding", "head size 80", "blocks of five", "soft cap", "sinks", "images"),
     *("narrower values", "latent", "wide latent", "long window, split", "normed and rotated in part"),
 )
 STEPS |= {f"8 bits: {name}": replace(STEPS[name], quantised=True) for name in _ALSO_IN_8_BITS}
