@@ -10,7 +10,7 @@ import json
 import random
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -101,7 +101,7 @@ def main() -> None:
 
     figures = Figures(["sentence-transformers", "llm-runner"])
     with worker(options.model) as server, started_peer(options.python, options.model) as peer:
-        contenders = (peer.seconds, partial(worker_seconds, server.url))
+        contenders: list[Callable[[Inputs], float]] = [peer.seconds, partial(worker_seconds, server.url)]
         for seconds in contenders:
             seconds(sentences(2 * CLIENTS, seed=-1))  # to warm up
         for number in range(options.rounds):
