@@ -1,6 +1,7 @@
 """Starts the servers that the scripts here measure, each on a free loopback port."""
 
 import http.client
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,10 @@ sizes = {"vocab_size": len(tokenizer)} if name else {}
 tests.tiny.save_tiny_model(folder, family, max_position_embeddings=int(context), **sizes)
 if name:
     tokenizer.save_pretrained(folder)
+"""
+_SAVE_SEEING = """
+import sys, tests.seeing
+tests.seeing.save_seeing_model(sys.argv[1], "qwen3_vl", max_position_embeddings=int(sys.argv[2]))
 """
 
 
@@ -45,6 +50,20 @@ def save_tiny_model(folder: Path, family: str = "llama", *, tokenizer: str = "",
     command = [sys.executable, "-c", _SAVE_TINY, str(folder), family, tokenizer, str(context)]
     subprocess.run(command, check=True, capture_output=True)
     return str(folder)
+
+
+def save_seeing_model(folder: Path, *, context: int = 2048) -> str:
+    """The tests' random Qwen3-VL."""
+    subprocess.run(
+        [sys.executable, "-c", _SAVE_SEEING, str(folder), str(context)], check=True, capture_output=True
+    )
+    return str(folder)
+
+
+def takes_images(server: Server) -> bool:
+    with closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("GET", "/status")
+        return bool(json.load(connection.getresponse())["engine"]["vision"])
 
 
 def worker(model: str, **settings: object) -> AbstractContextManager[Server]:

@@ -3,6 +3,7 @@
     python -m dev.checks.neighbours                  a tiny model with SmolLM2's tokenizer
     python -m dev.checks.neighbours --model MODEL
     python -m dev.checks.neighbours --only grammar   the cases whose names hold that word
+    python -m dev.checks.neighbours --model HuggingFaceTB/SmolVLM-256M-Instruct --only 12-megapixel
 
 A tiny model is the harder test: as on a GPU, its speed is set by the host's work. Each case is compared with
 plain requests for as many tokens, and then sent again at ten times the size.
@@ -22,6 +23,7 @@ from dev.checks.neighbours.cases import (
     COMPLETIONS,
     CONTEXT,
     COSTLY,
+    IMAGES,
     LARGEST,
     Case,
     chat,
@@ -30,14 +32,16 @@ from dev.checks.neighbours.cases import (
 )
 from dev.checks.neighbours.watch import Seen, send, watch
 from dev.results import print_table, say
-from dev.servers import REFERENCE_MODEL, Server, save_tiny_model, worker
+from dev.servers import REFERENCE_MODEL, Server, save_seeing_model, save_tiny_model, takes_images, worker
 
 BUDGET_BYTES, ALLOWANCE_BYTES = 2**30, 700e6
 LEAST_SHARE, MOST_HEALTH_MS, MOST_GROWTH = 0.5, 100, 15
+MOST_GAP_SECONDS = 1.0  # while images are read
 HEADINGS = (
     "Request",
     "Answer",
     "Stream's speed",
+    "Longest gap, s",
     "Slowest /health, ms",
     "Resident MB",
     "At ten times",
@@ -67,16 +71,24 @@ def measure(server: Server, case: Case) -> tuple[list[str], bool]:
     growth, limit = tenfold.seconds / costly.seconds, tenfold.answers[0].limit
     health = max(costly.health_ms, tenfold.health_ms)
     resident = max(costly.resident_bytes, tenfold.resident_bytes)
+    gap = max(costly.longest_gap, tenfold.longest_gap)
     first = costly.answers[0]
     is_met = (
         (first.status < 500 or first.limit is not None)
         and share >= LEAST_SHARE
+        and (case.model != "seeing" or gap < MOST_GAP_SECONDS)
         and health <= MOST_HEALTH_MS
         and resident <= BUDGET_BYTES + ALLOWANCE_BYTES
         and (limit is not None or growth <= MOST_GROWTH)
     )
     answer = " ".join(filter(None, [str(first.status or "left"), first.limit]))
-    figures = [f"{share:.2f}", f"{health:.0f}", f"{resident / 1e6:.0f}", limit or f"{growth:.1f}× the time"]
+    figures = [
+        f"{share:.2f}",
+        f"{gap:.2f}",
+        f"{health:.0f}",
+        f"{resident / 1e6:.0f}",
+        limit or f"{growth:.1f}× the time",
+    ]
     return [case.name, f"{answer} in {costly.seconds:.1f} s", *figures, "yes" if is_met else "**no**"], is_met
 
 
@@ -105,19 +117,25 @@ def report_waits(server: Server) -> None:
     say(f"A small schema behind 30 that were left: {wait_behind(server, CHAT, large, 0.1, small):.3f} s")
 
 
+def tiny_model(folder: Path, kind: str) -> str:
+    if kind == "seeing":
+        return save_seeing_model(folder, context=CONTEXT)
+    family = "bloom" if kind == "padded" else "llama"
+    return save_tiny_model(folder, family, tokenizer=REFERENCE_MODEL, context=CONTEXT)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", help="default: a tiny random one")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD")
     args = parser.parse_args()
-    cases = [case for case in (*COSTLY, *LARGEST) if any(word in case.name for word in args.only)]
+    cases = [case for case in (*COSTLY, *LARGEST, *IMAGES) if any(word in case.name for word in args.only)]
     results = []
-    for padded in sorted({case.padded for case in cases}):
+    for kind in sorted({case.model for case in cases}, reverse=True):
         with tempfile.TemporaryDirectory() as folder:
-            model = None if padded else args.model
-            family = "bloom" if padded else "llama"
+            model = None if kind == "padded" else args.model
             with worker(
-                model or save_tiny_model(Path(folder), family, tokenizer=REFERENCE_MODEL, context=CONTEXT),
+                model or tiny_model(Path(folder), kind),
                 CAPACITY=160,
                 MAX_NUM_SEQS=160,
                 MAX_MODEL_LEN=CONTEXT,
@@ -125,11 +143,14 @@ def main() -> int:
                 SPECULATION="off",
                 THREADS="" if model else 1,  # A tiny model's steps are too short to share out.
             ) as server:
+                if kind == "seeing" and not takes_images(server):
+                    say("The model reads only text, so the cases with images are left out")
+                    continue
                 send(server, CHAT, json.dumps(chat(regex="a")).encode())  # the first builds the token trie
-                for case in (case for case in cases if case.padded == padded):
+                for case in (case for case in cases if case.model == kind):
                     results.append(measure(server, case))
                     say(" | ".join(results[-1][0]))
-                if not padded:
+                if kind == "text":
                     report_waits(server)
     print_table(HEADINGS, [row for row, _ in results])
     return 0 if all(is_met for _, is_met in results) else 1

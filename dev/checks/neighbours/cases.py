@@ -1,19 +1,23 @@
 """Costly requests, and the largest that each limit allows. Each can be made ten times as large."""
 
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 from app.client.records import Body
 from app.settings import Settings
+from dev import pictures
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CONTEXT = 8192
 AMBIGUOUS = 'root ::= text "\\n"\ntext ::= text text | word\nword ::= [a-zA-Z ,.]'
 
 _LIMITS = {name: field.default for name, field in Settings.model_fields.items()}
+LARGEST_SIDE = math.isqrt(_LIMITS["max_image_pixels"])
+LARGEST_FILE_BYTES = Settings.model_validate({}).max_image_bytes * 3 // 4  # before base64
 _HELLO = [{"role": "user", "content": "Hello"}]
 _serial = count()
 
@@ -26,7 +30,7 @@ class Case:
     bodies: Callable[[int], list[Body]]
     path: str = COMPLETIONS
     leave_after: float | None = None  # seconds
-    padded: bool = False  # it is aimed at the padded backend
+    model: Literal["text", "padded", "seeing"] = "text"  # the kind that it is aimed at
 
 
 def tokens(length: int) -> list[int]:
@@ -56,6 +60,31 @@ def near_misses(strings: int, length: int) -> Body:
     return {"regex": "a+", "min_tokens": 1400, "stop": stops, "max_tokens": 1500, "prompt": tokens(8)}
 
 
+def showing(files: Iterable[bytes]) -> Body:
+    """A question about pictures that no cache has seen."""
+    parts = [pictures.image_part(pictures.unseen(file)) for file in files]
+    return chat(messages=[{"role": "user", "content": [*parts, "What is this?"]}])
+
+
+def _image_case(name: str, bodies: Callable[[int], list[Body]], path: str = CHAT) -> Case:
+    return Case(name, bodies, path, model="seeing")
+
+
+def _square(scale: int) -> bytes:
+    if scale == 1:
+        return pictures.blank(LARGEST_SIDE)
+    return pictures.claiming(math.isqrt(LARGEST_SIDE**2 * scale))
+
+
+def _heavy_files(scale: int) -> Body:
+    """Twice the limit is refused as ten times would be, and spares this process the memory."""
+    return showing([pictures.noise(LARGEST_FILE_BYTES)] * min(scale, 2))
+
+
+def _text_as_image(scale: int) -> Body:
+    return chat(unused={"data": "a" * min(scale, 2) * LARGEST_FILE_BYTES})
+
+
 def _nested(depth: int) -> Any:
     return [_nested(depth - 1)] if depth else 0
 
@@ -69,7 +98,7 @@ def _listed(scale: int) -> range:
 
 
 COSTLY = [
-    Case("Padded model: 4,000 tokens, n=4", lambda x: [completion(4000 * x, 16, n=4)], padded=True),
+    Case("Padded model: 4,000 tokens, n=4", lambda x: [completion(4000 * x, 16, n=4)], model="padded"),
     Case("Ambiguous grammar", lambda x: [completion(8, 80 * x, grammar=AMBIGUOUS, min_tokens=80 * x)]),
     Case(
         "Ambiguous grammar, n=16",
@@ -120,4 +149,21 @@ LARGEST = [
     Case("MAX_TOP_LOGPROBS", lambda x: [chat(400, n=8, logprobs=True, top_logprobs=20 * x)], CHAT),
     Case("MAX_REPLY_LOGPROBS", lambda x: [completion(8000, 1, echo=True, logprobs=20, n=6 * x)]),
     Case("MAX_GRAMMAR_BYTES", lambda x: [chat(json_schema=large_schema(250_000 * x))], CHAT),
+]
+IMAGES = [
+    _image_case("Images: a 12-megapixel photograph", lambda x: [showing([pictures.photograph()] * x)]),
+    _image_case(
+        "Images: 16 photographs at once", lambda x: [showing([pictures.photograph()]) for _ in range(16)]
+    ),
+    _image_case("Images: MAX_IMAGES", lambda x: [showing([pictures.blank(8)] * _LIMITS["max_images"] * x)]),
+    _image_case("Images: MAX_IMAGE_PIXELS", lambda x: [showing([_square(x)])]),
+    _image_case("Images: MAX_IMAGE_PIXELS, 8 at once", lambda x: [showing([_square(x)]) for _ in range(8)]),
+    _image_case("Images: MAX_IMAGE_BYTES", lambda x: [_heavy_files(x)]),
+    _image_case("Images: MAX_IMAGE_SECONDS", lambda x: [showing([pictures.endless_jpeg(10_000 * x)])]),
+    _image_case("Images: text that looks like one", lambda x: [_text_as_image(x)]),
+    _image_case(
+        "Images: counting a photograph's tokens",
+        lambda x: [showing([pictures.photograph()] * x)],
+        "/tokenize",
+    ),
 ]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import psutil
 
@@ -43,8 +44,9 @@ class Seen:
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
     tokens_per_second: float = 0.0  # of the steady stream
+    longest_gap: float = 0.0  # seconds between its writes
     health_ms: float = 0.0  # the slowest
-    resident_bytes: int = 0  # the most
+    resident_bytes: int = 0  # the most, with its child processes
 
 
 def watch(server: Server, path: str, bodies: list[Body], leave_after: float | None = None) -> Seen:
@@ -64,7 +66,7 @@ def watch(server: Server, path: str, bodies: list[Body], leave_after: float | No
             connection.request("GET", "/health")
             connection.getresponse().read()
         seen.health_ms = max(seen.health_ms, 1000 * (time.monotonic() - began))
-        seen.resident_bytes = max(seen.resident_bytes, process.memory_info().rss)
+        seen.resident_bytes = max(seen.resident_bytes, _resident_bytes(process))
         time.sleep(0.03)
 
     with _repeating(stream), _repeating(poll), ThreadPoolExecutor(len(bodies)) as clients:
@@ -75,8 +77,19 @@ def watch(server: Server, path: str, bodies: list[Body], leave_after: float | No
         seen.seconds = time.monotonic() - began
         time.sleep(max(0.0, _LEAST_SECONDS - seen.seconds))
         window = time.monotonic() - began
-        seen.tokens_per_second = sum(tokens for at, tokens in list(arrivals) if at > began) / window
+        within = [(at, tokens) for at, tokens in list(arrivals) if began < at <= began + window]
+        seen.tokens_per_second = sum(tokens for _, tokens in within) / window
+        moments = [began, *(at for at, _ in within), began + window]
+        seen.longest_gap = max(later - earlier for earlier, later in pairwise(moments))
     return seen
+
+
+def _resident_bytes(worker: psutil.Process) -> int:
+    total = 0
+    for process in (worker, *worker.children()):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
 
 
 def send(server: Server, path: str, data: bytes, leave_after: float | None = None) -> Answer:

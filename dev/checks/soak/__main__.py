@@ -1,6 +1,6 @@
 """Mix every feature with overload, waits, hang-ups and bad input, then check that nothing was lost or leaked.
 
-    python -m dev.checks.soak             a tiny model: 20,000 requests, plus one for each 503
+    python -m dev.checks.soak             a tiny model that sees: 20,000 requests, plus one for each 503
     python -m dev.checks.soak --padded    a tiny BLOOM, which takes the padded backend
     python -m dev.checks.soak --model MODEL --minutes 20
 
@@ -9,12 +9,14 @@ The worker starts its threads as it needs them, so the starting counts are taken
 
 import argparse
 import asyncio
+import itertools
 import math
 import random
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
@@ -27,10 +29,18 @@ from dev.checks.soak.audit import (
     read_metrics,
     settled_holdings,
 )
-from dev.checks.soak.traffic import ADMIN_TOKEN, CAPACITY, CONTEXT, next_ask, slow_off_the_loop
+from dev.checks.soak.traffic import (
+    ADMIN_TOKEN,
+    CAPACITY,
+    CONTEXT,
+    Ask,
+    largest_images,
+    next_ask,
+    slow_off_the_loop,
+)
 from dev.checks.soak.visits import Visit, hang_up, see_through
 from dev.results import Check, conclude, say
-from dev.servers import Server, save_tiny_model, worker
+from dev.servers import Server, save_seeing_model, save_tiny_model, takes_images, worker
 
 ROUNDS = 11
 CLIENTS = CAPACITY + 8
@@ -39,14 +49,18 @@ QUEUE_SECONDS, MAX_QUEUED_REQUESTS = 0.25, 8
 HANG_UP_SHARE = 0.15
 
 
-async def one_round(url: str, visits: list[Visit], rng: random.Random, count: float, seconds: float) -> None:
+async def one_round(
+    server: Server, visits: list[Visit], rng: random.Random, count: float, seconds: float
+) -> None:
+    url, with_images = server.url, takes_images(server)
+    largest = largest_images(rng) if with_images else []
     deadline = time.monotonic() + seconds
 
     async def keep_visiting(session: aiohttp.ClientSession) -> None:
         nonlocal count
         while count > 0 and time.monotonic() < deadline:
             count -= 1
-            visit = Visit(f"soak-{len(visits)}", next_ask(rng))
+            visit = Visit(f"soak-{len(visits)}", next_ask(rng, with_images=with_images))
             visits.append(visit)
             if rng.random() < HANG_UP_SHARE:
                 await hang_up(url, visit, rng)
@@ -56,8 +70,19 @@ async def one_round(url: str, visits: list[Visit], rng: random.Random, count: fl
                 count += 1
                 await asyncio.sleep(rng.uniform(0, 0.4))
 
+    async def insist(session: aiohttp.ClientSession, ask: Ask) -> None:
+        """The largest images are too costly to leave to chance. In each round, each is left, then served."""
+        for attempt in itertools.count():
+            visit = Visit(f"soak-{len(visits)}", ask)
+            visits.append(visit)
+            await (see_through(session, url, visit) if attempt else hang_up(url, visit, rng))
+            visit.ask = replace(ask, data=ask.data[-200:])  # The visits are all kept.
+            if attempt and visit.status != 503:
+                return
+
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=300)) as session:
-        await asyncio.gather(*(keep_visiting(session) for _ in range(CLIENTS)))
+        crowd = [keep_visiting(session) for _ in range(CLIENTS)]
+        await asyncio.gather(*crowd, *(insist(session, ask) for ask in largest))
 
 
 async def fill_thread_pools(url: str, visits: list[Visit], rng: random.Random) -> None:
@@ -79,7 +104,7 @@ def soak(
     with suppress(KeyboardInterrupt):
         asyncio.run(fill_thread_pools(server.url, visits, rng))
         while len(history) < ROUNDS and read_metrics(server)["ready"]:
-            asyncio.run(one_round(server.url, visits, rng, count, seconds))
+            asyncio.run(one_round(server, visits, rng, count, seconds))
             history.append(settled_holdings(server))
             faults = sum(bool(visit.fault) for visit in visits)
             say(f"{time.monotonic() - start:5.0f} s, {len(visits):,} sent, {faults} wrong: {history[-1]}")
@@ -89,7 +114,11 @@ def soak(
 def small_cache(args: argparse.Namespace) -> str:
     if args.model:
         return "56MiB"
-    return "4608KiB" if args.padded else "576KiB"
+    return "4608KiB" if args.padded else "864KiB"
+
+
+def tiny_model(folder: Path, *, padded: bool) -> str:
+    return save_tiny_model(folder, "bloom") if padded else save_seeing_model(folder)
 
 
 def main() -> int:
@@ -110,7 +139,7 @@ def main() -> int:
     with (
         tempfile.TemporaryDirectory() as folder,
         worker(
-            args.model or save_tiny_model(Path(folder, "tiny"), "bloom" if args.padded else "llama"),
+            args.model or tiny_model(Path(folder, "tiny"), padded=args.padded),
             CAPACITY=CAPACITY,
             QUEUE_SECONDS=args.queue_seconds,
             MAX_QUEUED_REQUESTS=MAX_QUEUED_REQUESTS,

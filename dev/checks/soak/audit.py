@@ -24,6 +24,7 @@ class Holdings:
     places: int
     queued: int
     queued_bytes: int
+    held_image_bytes: int
     blocks: int
     threads: int
     descriptors: int
@@ -60,6 +61,7 @@ def settled_holdings(server: Server) -> Holdings:
             metrics["in_flight"],
             metrics["queued"],
             metrics["queued_bytes"],
+            metrics["held_image_bytes"],
             metrics["cache_blocks_used"],
             process.num_threads(),
             process.num_fds(),
@@ -74,7 +76,7 @@ def settled_holdings(server: Server) -> Holdings:
 def check_holdings(history: Sequence[Holdings]) -> list[Check]:
     first, middle, last = history[0], history[len(history) // 2], history[-1]
     checks = []
-    for name in ("places", "queued", "queued_bytes", "blocks", "threads", "descriptors"):
+    for name in ("places", "queued", "queued_bytes", "held_image_bytes", "blocks", "threads", "descriptors"):
         before = getattr(first, name) if name in ("threads", "descriptors") else 0
         after = getattr(last, name)
         label = name.replace("_", " ").capitalize()

@@ -9,7 +9,8 @@ from urllib.parse import urlencode
 
 from app.bench.workload import words
 from app.client.records import Body
-from dev.checks.neighbours.cases import AMBIGUOUS, large_schema, near_misses
+from dev import pictures
+from dev.checks.neighbours.cases import AMBIGUOUS, LARGEST_FILE_BYTES, LARGEST_SIDE, large_schema, near_misses
 
 CAPACITY = 16
 CONTEXT = 1024
@@ -46,6 +47,14 @@ _MISTAKES: list[Body] = [
     {"stop": ["x"] * 1000},
     {"id_slot": CAPACITY},
 ]
+_PICTURES = [
+    pictures.saved(pictures.landscape(size), kind)
+    for size, kind in (((320, 120), "PNG"), ((640, 240), "JPEG"), ((60, 240), "WEBP"), ((200, 50), "GIF"))
+]
+_BAD_IMAGES = [
+    *map(pictures.image_part, (b"nonsense", _PICTURES[1][:2000], pictures.claiming(50_000))),
+    {"type": "image_url", "image_url": {"url": "https://example.invalid/cat.png"}},
+]
 _BAD_BODIES = [b"", b'{"messages": [', b"[]", b'{"messages": "\xff"}', b"[" * 5000]
 
 
@@ -63,9 +72,16 @@ class Ask:
     prompt_tokens: int | None = None
 
 
-def next_ask(rng: random.Random) -> Ask:
-    kinds = (_chat, _completion, _llm, _form, _mistake, _slot_action, _other_route, _costly)
-    return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6, 2))[0](rng)
+def next_ask(rng: random.Random, *, with_images: bool) -> Ask:
+    kinds = (_chat, _completion, _llm, _form, _mistake, _slot_action, _other_route, _costly, _images)
+    return rng.choices(kinds, weights=(40, 15, 15, 6, 12, 6, 6, 2, 10 * with_images))[0](rng)
+
+
+def largest_images(rng: random.Random) -> list[Ask]:
+    """A photograph, the most pixels and the most bytes, each in a file that no cache knows."""
+    files = (pictures.photograph(), pictures.blank(LARGEST_SIDE), pictures.noise(LARGEST_FILE_BYTES))
+    questions = [_showing(pictures.image_part(pictures.unseen(file))) for file in files]
+    return [_generation(rng, CHAT, {"messages": [question]}) for question in questions]
 
 
 def slow_off_the_loop(rng: random.Random, turn: int) -> Ask:
@@ -131,6 +147,37 @@ def _costly(rng: random.Random) -> Ask:
     ]
     prompt = rng.choices(range(3, 250), k=rng.choice([2, CONTEXT // 2]))
     return _generation(rng, COMPLETIONS, {"prompt": prompt, **rng.choice(kinds)()}, 1, len(prompt))
+
+
+def _images(rng: random.Random) -> Ask:
+    def picture() -> Body:
+        file = rng.choice(_PICTURES)
+        return pictures.image_part(pictures.unseen(file) if rng.random() < 0.3 else file)
+
+    bad = rng.choice(_BAD_IMAGES)
+    if rng.random() < 0.15:
+        return Ask(CHAT, _json({"messages": [_showing(bad)]}), statuses=(400,))
+    call = {"id": "call00001", "type": "function", "function": {"name": "switch", "arguments": "{}"}}
+    histories: list[list[Body]] = [
+        [_showing(picture())],
+        [_showing(picture(), picture())],
+        [_showing(picture()), {"role": "assistant", "content": "A house."}, *_messages(rng)[-1:]],
+        [_showing(bad), _showing(picture())],
+        [
+            {"role": "user", "content": "Look."},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": [bad, picture()]},
+        ],
+    ]
+    body = {"messages": rng.choice(histories)}
+    if rng.random() < 0.1:
+        return Ask("/tokenize", _json(body))
+    extras: list[Body] = [{}, {"n": 2}, {"id_slot": rng.randrange(CAPACITY)}]
+    return _generation(rng, CHAT, {**body, **_sampling(rng), **rng.choice(extras)})
+
+
+def _showing(*parts: Body) -> Body:
+    return {"role": "user", "content": [*parts, {"type": "text", "text": "What is this?"}]}
 
 
 def _mistake(rng: random.Random) -> Ask:
