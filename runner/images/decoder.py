@@ -20,7 +20,7 @@ _PIPE_BYTES = 2**20  # Each read or write takes the GIL from the engine, so they
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
-class Decoder:
+class ImageDecoder:
     """For one thread at a time. Its child starts with the first file, and again after it has died."""
 
     def __init__(self, max_pixels: int, max_seconds: float) -> None:

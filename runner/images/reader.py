@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from runner.errors import GenerationError
-from runner.images.decoder import Decoder
+from runner.images.decoder import ImageDecoder
 from runner.images.errors import ImageError
 from runner.images.pixels import check_size, upright_rgb
 from runner.images.sources import Base64, source_of
@@ -63,7 +63,9 @@ class ImageReader:
         self.max_images = options.max_images
         self._max_pixels = options.max_image_pixels
         self._threads = ThreadPoolExecutor(threads, "images")
-        self._idle_decoders = [Decoder(self._max_pixels, options.max_image_seconds) for _ in range(threads)]
+        self._idle_decoders = [
+            ImageDecoder(self._max_pixels, options.max_image_seconds) for _ in range(threads)
+        ]
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[Key, Verdict] = OrderedDict()  # least recently used first
         # Decoded for the check, and kept for the first `apply`. Any thread may pop one, without the lock.

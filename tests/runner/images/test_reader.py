@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from runner import LoadOptions
-from runner.images.decoder import Decoder
+from runner.images.decoder import ImageDecoder
 from runner.images.errors import ImageError
 from runner.images.reader import ImageReader, Requester
 from tests.e2e.worker import wait_until
@@ -158,8 +158,8 @@ def test_the_callers_image_is_neither_changed_nor_followed(reader):
 
 def test_a_file_is_decoded_once_for_its_first_use_and_not_for_later_turns(monkeypatch):
     decoded = []
-    decode = Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda *given: decoded.append(1) or decode(*given))
+    decode = ImageDecoder.decode
+    monkeypatch.setattr(ImageDecoder, "decode", lambda *given: decoded.append(1) or decode(*given))
     reader = ImageReader(LoadOptions())
     assert_shows(reader.read(image_part(PNG)), FLAG)
     again = reader.read(image_part(PNG))
