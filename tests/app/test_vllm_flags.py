@@ -39,6 +39,7 @@ def serve(monkeypatch, tmp_path):
             {"max_model_len": 8000, "max_num_batched_tokens": 2048},
         ),
         ("--kv-cache-dtype fp8_E5M2 --calculate-kv-scales", {"kv_cache_dtype": "int8"}),
+        ("--language-model-only a/b", {"vision": "off", "model_id": "a/b"}),
         ("--max-model-len 25.6k", {"max_model_len": 25_600}),
         ("--max-model-len -1 a/b", {"max_model_len": None, "model_id": "a/b"}),
         ("-q bitsandbytes --load-format bitsandbytes", {"quantization": "nf4"}),

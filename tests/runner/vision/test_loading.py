@@ -86,6 +86,18 @@ def test_on_refuses_to_start_without_images(copy, monkeypatch, damage):
         LLMPipeline(folder, **SMALL)
 
 
+def test_the_processors_files_may_be_in_their_other_forms(seeing, copy):
+    """Older repositories name a class that needs torchvision, and newer ones nest its settings."""
+    folder = copy("gemma4")
+    settings, template = folder / "preprocessor_config.json", folder / "chat_template.jinja"
+    nested = json.loads(settings.read_text()) | {"image_processor_type": "Gemma4ImageProcessorFast"}
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": nested}))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    settings.unlink(), template.unlink()
+    with LLMPipeline(folder, **SMALL) as llm:
+        seeing("gemma4")[1].check(ONE, llm.generate(ONE, plain_greedy(4)))
+
+
 def test_off_reads_no_tower_and_shares_saved_states_with_on(seeing, caplog):
     folder, _ = seeing("mistral3")
     with LLMPipeline(folder, **SMALL | {"vision": "off"}) as blind, LLMPipeline(folder, **SMALL) as llm:

@@ -51,6 +51,15 @@ def test_each_of_several_choices(served):
     oracle.check(THREE, llm.generate(THREE, plain_greedy(8, n=3), cache_prompt=False))
 
 
+def test_a_fork_of_a_context_goes_on_after_its_images(served):
+    llm, oracle = served
+    expected, _ = oracle.generate(THREE, 6)
+    with llm.context() as context:
+        context.generate(THREE, plain_greedy(3))
+        with context.fork() as fork:
+            assert fork.generate(None, plain_greedy(3)).token_ids == expected[3:]
+
+
 def test_a_later_turn_runs_no_tower_and_no_prefill_for_its_images(served, encoded, monkeypatch):
     llm, oracle = served
     monkeypatch.setattr("runner.batching.images._CACHED_ROWS", 0)  # so that only the blocks can spare it
@@ -114,9 +123,10 @@ def test_chunked_and_preempted_on_the_reference_kernels(seeing, family):
     options = {"max_num_batched_tokens": 13, "block_size": 4, "native_kernels": "off"}
     with LLMPipeline(folder, **SMALL, **options, kv_cache_bytes=SMALL_CACHES[family]) as llm:
         check_together(llm, oracle, [TEXTS[1], ONE], count=4)
-        before = llm.stats().preemptions
-        oracle.check(THREE, llm.generate(THREE, plain_greedy(20, n=8), cache_prompt=False))
-        assert llm.stats().preemptions > before
+        for messages, count in ((ONE, 44), (THREE, 20)):
+            before = llm.stats().preemptions
+            oracle.check(messages, llm.generate(messages, plain_greedy(count, n=8), cache_prompt=False))
+            assert llm.stats().preemptions > before
 
 
 @pytest.mark.parametrize("family", FAMILIES)
