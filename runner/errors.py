@@ -11,7 +11,7 @@ class InvalidRequestError(RunnerError, ValueError):
     def __init__(self, message: str, field: str | None = None, *, code: str | None = None) -> None:
         super().__init__(message)
         self.field = field
-        self.code = code  # "context_length_exceeded", or None
+        self.code = code  # "context_length_exceeded", "model_not_found" for an adapter, or None
 
 
 class ModelLoadError(RunnerError):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from runner.errors import InvalidRequestError
+
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4", "nf4"]
 # vLLM's names for its own 8-bit caches mean int8 here.
@@ -14,6 +16,7 @@ KVCacheDType = Literal[
 Switch = Literal["auto", "off"]
 Vision = Literal["auto", "on", "off"]
 
+_LONGEST_ADAPTER_NAME = 256
 _CHOICES = {
     "dtype": DType,
     "quantization": Quantization,
@@ -38,6 +41,8 @@ _POSITIVE = (
     "max_images",
     "max_image_pixels",
     "max_image_seconds",
+    "max_loras",
+    "max_lora_rank",
 )
 
 
@@ -82,6 +87,11 @@ class LoadOptions:
 
     hf_overrides: Mapping[str, Any] | None = None  # changes to config.json, such as its `rope_scaling`
 
+    lora_modules: Mapping[str, str | Path] | None = None  # adapters that requests choose among, by name
+    enable_lora: bool = False  # makes room for `load_adapter`
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
+
     @property
     def quantises_cache(self) -> bool:
         return self.kv_cache_dtype != "auto"
@@ -98,3 +108,13 @@ class LoadOptions:
         share = self.gpu_memory_utilization
         if share is not None and not 0 < share <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+        if not isinstance(self.lora_modules, Mapping | None):
+            raise ValueError("lora_modules must map each adapter's name to its folder or hub id")
+        for name in self.lora_modules or ():
+            require_adapter_name(name)
+
+
+def require_adapter_name(name: object) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_ADAPTER_NAME):
+        rule = f"have 1 to {_LONGEST_ADAPTER_NAME} printable characters"
+        raise InvalidRequestError(f"an adapter's name must {rule}, not {name!r:.40}", "name")

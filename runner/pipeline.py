@@ -30,7 +30,7 @@ class LLMPipeline:
     """Serves one model, given as a hub id or a folder. `options` are the fields of `LoadOptions`.
 
     It is safe from many threads, whose requests share forward passes. Pipelines with the same model and
-    options share the weights, the engine and the cache.
+    options share the weights, the engine, the cache and the adapters.
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
@@ -43,9 +43,12 @@ class LLMPipeline:
         *,
         cache_prompt: bool = True,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> Reply:
         """Wait for the whole reply."""
-        with self.stream(prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt) as stream:
+        with self.stream(
+            prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt, adapter=adapter
+        ) as stream:
             return Reply.from_chunks(stream)
 
     def stream(
@@ -55,14 +58,22 @@ class LLMPipeline:
         *,
         cache_prompt: bool = True,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> Stream:
-        """Start a reply, and return its chunks as they come."""
-        return self.submit(self.prepare(prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt))
+        """Start a reply, and return its chunks as they come. `adapter` is one of `adapters`, or none."""
+        request = self.prepare(
+            prompt, params, cache_prompt=cache_prompt, cache_salt=cache_salt, adapter=adapter
+        )
+        return self.submit(request)
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[Reply]:
-        """Run all the prompts together, with the same `params` or with one each. Replies keep their order."""
+        """Run the prompts together, with one `params` and `adapter` or one each. Replies keep their order."""
         if isinstance(prompts, str):
             raise InvalidRequestError("prompts must be a list of prompts, not one string", "prompts")
         prompts = list(prompts)
@@ -70,7 +81,14 @@ class LLMPipeline:
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
             raise InvalidRequestError(f"{len(prompts)} prompts came with {len(params)} params", "params")
-        requests = list(map(self.prepare, prompts, params))
+        if isinstance(adapter, str) or not isinstance(adapter, Sequence):
+            adapter = [adapter] * len(prompts)
+        if len(adapter) != len(prompts):
+            raise InvalidRequestError(f"{len(prompts)} prompts came with {len(adapter)} adapters", "adapter")
+        requests = [
+            self.prepare(prompt, own_params, adapter=name)
+            for prompt, own_params, name in zip(prompts, params, adapter, strict=True)
+        ]
         with ExitStack() as stack:
             streams = [stack.enter_context(stream) for stream in self.submit_all(requests)]
             return [Reply.from_chunks(stream) for stream in streams]
@@ -83,17 +101,20 @@ class LLMPipeline:
         cache_prompt: bool = True,
         cache_salt: str | None = None,
         cancelled: threading.Event | None = None,
+        adapter: str | None = None,
     ) -> Request:
         """The slow half of `stream`: template, tokens and grammar. Keep it off an event loop.
 
         Setting `cancelled` ends a grammar's compile, or the reading of images, with `GenerationError`.
         """
-        return self._lease.runtime.preparer.prepare(
+        runtime = self._lease.runtime
+        return runtime.preparer.prepare(
             prompt,
             params or SamplingParams(),
             cache_prompt=cache_prompt,
             cache_salt=cache_salt,
             cancelled=cancelled,
+            adapter=runtime.adapters.named(adapter),
         )
 
     def submit(self, request: Request, *, max_unread: int | None = None) -> Stream:
@@ -150,14 +171,27 @@ class LLMPipeline:
         """The instant half of `embed` and `rerank`. Cancelling the future cancels the request."""
         return self._lease.submit_pooling(request)
 
-    def context(self, *, cache_salt: str | None = None) -> Context:
-        """A new, empty context on this model."""
+    def context(self, *, cache_salt: str | None = None, adapter: str | None = None) -> Context:
+        """A new, empty context on this model. It keeps its adapter until it is closed."""
         require_task(self.info, "generate")
-        return Context(self._lease, cache_salt)
+        return Context(self._lease, cache_salt, self._lease.runtime.adapters.named(adapter))
 
     def slot(self) -> Slot:
         """A new, empty slot: it remembers a stream's sequence, so that it can be saved."""
         return Slot(self._lease)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the LoRA adapters that a request can choose."""
+        return self._lease.shared.adapters.names
+
+    def load_adapter(self, name: str, path: str | Path, *, replace: bool = False) -> None:
+        """Serve the adapter in a folder, or with a hub id. Needs `enable_lora`. Raises `ModelLoadError`."""
+        self._lease.runtime.adapters.load(name, path, replace=replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have been submitted finish with it, as they do with one that is replaced."""
+        self._lease.runtime.adapters.unload(name)
 
     def tokenize(
         self, prompt: Prompt, *, add_special_tokens: bool = True, cancelled: threading.Event | None = None

@@ -18,6 +18,7 @@ from runner.batching.step import Batcher
 from runner.engine.admission import Admission, Load
 from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import StepCost
+from runner.engine.inputs import LoadedAdapter, adapter_of
 from runner.engine.loop import EngineLoop
 from runner.engine.pacing import Pacer
 from runner.engine.proposers import PromptLookups, Proposer
@@ -118,6 +119,12 @@ class EngineClient:
     def count_reply(self, length: int, *, cut_short: bool) -> None:
         """Teach admission how long replies are."""
         self._admission.observe(length, cut_short=cut_short)
+
+    def adapters_in_use(self) -> set[LoadedAdapter | None]:
+        """Those of the requests that are active, and of the contexts that are open."""
+        inputs = [request.spec.request_inputs for request in list(self._requests.active.values())]
+        inputs += [sequence.request_inputs for sequence in list(self.contexts.sequences.values())]
+        return set(map(adapter_of, inputs))
 
     def has_room(self) -> bool:
         return self._promise is None or self._admission.admits(self._loads(), [_SHORT_REQUEST])

@@ -26,8 +26,8 @@ class ContextCaches:
         self._executor = executor
         self._scheduler = scheduler
 
-    def open(self, salt: bytes) -> int:
-        sequence = Sequence([], salt)
+    def open(self, salt: bytes, inputs: RequestInputs | None = None) -> int:
+        sequence = Sequence([], salt, request_inputs=inputs)
         self.sequences[sequence.key] = sequence
         return sequence.key
 

@@ -36,6 +36,10 @@ class Update:
     magnitudes: Stored | None  # DoRA: the length of each output's weights
 
     @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+    @property
     def values(self) -> int:
         """How many numbers the two matrices hold."""
         return math.prod(self.down.shape) + math.prod(self.up.shape)
@@ -51,6 +55,11 @@ class Adapter:
     @property
     def is_plain_lora(self) -> bool:
         return not self.replacements and not any(update.magnitudes for update in self.updates.values())
+
+    @property
+    def rank(self) -> int:
+        """The largest, since each module may have its own."""
+        return max((update.rank for update in self.updates.values()), default=0)
 
     @property
     def vocab_size(self) -> int | None:

@@ -1,6 +1,6 @@
 """What a model's files hold, learned from their headers and their small files alone."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from runner.checkpoint.adapters import Adapter, open_adapter
 from runner.checkpoint.formats.coded import Source
 from runner.checkpoint.formats.schemes import Scheme, find_scheme
-from runner.checkpoint.hub.download import resolve_model
+from runner.checkpoint.hub.download import Finder, resolve_model
+from runner.checkpoint.lora_modules import LoraRoom, plan_lora_room
 from runner.checkpoint.overrides import override_config
 from runner.checkpoint.pooling.detection import find_pooler, has_output_layer, is_encoder
 from runner.checkpoint.pooling.encoders import encoder_skeleton
@@ -39,8 +40,6 @@ from runner.checkpoint.vision import TowerFiles, has_tower, language_config, lan
 from runner.errors import ModelLoadError, summary
 from runner.options import LoadOptions
 
-Finder = Callable[[str | Path, LoadOptions], Path]
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -53,6 +52,7 @@ class Checkpoint:
     generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
     stated_dtype: torch.dtype | None = None
     adapter: Adapter | None = None
+    lora_room: LoraRoom | None = None  # for further adapters, which requests choose among
     files: tuple[HeldFile, ...] = ()  # what decides its output, but for the tokenizer
     pooler: Pooler | None = None  # if it embeds or reranks
     is_encoder: bool = False
@@ -84,7 +84,9 @@ def open_checkpoint(model: str | Path, options: LoadOptions, find: Finder = reso
     tokenizer = checkpoint.tokenizer
     if base != path and has_vocabulary(path):  # Training may have added tokens, or a template.
         tokenizer = read_tokenizer(path, checkpoint.skeleton.config, options.trust_remote_code)
-    return replace(checkpoint, tokenizer=tokenizer, adapter=adapter, files=checkpoint.files + adapter_held)
+    room = plan_lora_room(checkpoint.skeleton, options, find)
+    files = checkpoint.files + adapter_held
+    return replace(checkpoint, tokenizer=tokenizer, adapter=adapter, lora_room=room, files=files)
 
 
 def _base_model(path: Path, options: LoadOptions, find: Finder) -> Path:

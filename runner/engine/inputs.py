@@ -47,12 +47,21 @@ class Embeddings:
         return slice(first, end)
 
 
+@dataclass(frozen=True)
+class LoadedAdapter:
+    """A LoRA adapter whose weights are beside the model's."""
+
+    index: int  # among those that the model has room for
+    digest: bytes  # names its content in the block hashes
+
+
 @dataclass(frozen=True, eq=False)
 class RequestInputs:
     """One sequence's own inputs. Each of its spans carries the part that it needs."""
 
     embeddings: tuple[Embeddings, ...] = ()  # in order, and not overlapping
     rotary_shift: int = 0  # of all tokens, from embeddings that lie before these
+    adapter: LoadedAdapter | None = None
     # Only for an encoder, which caches nothing.
     token_types: tuple[int, ...] = ()  # BERT's segment ids; none if all are 0
     unpooled_tokens: int = 0  # A prompt at the start may be left out of the pooling.
@@ -68,7 +77,8 @@ class RequestInputs:
     def digest(self, start: int, stop: int) -> bytes:
         """What the hash of the block with these positions must cover."""
         touched = self.embeddings[self._touched(start, stop)]
-        return b"".join(run.start.to_bytes(8) + run.digest for run in touched)
+        images = b"".join(run.start.to_bytes(8) + run.digest for run in touched)
+        return images if self.adapter is None else images + self.adapter.digest
 
     def indivisible_at(self, position: int) -> Embeddings | None:
         """The image that a chunk may not end in, if `position` would cut one: its tokens see each other."""
@@ -101,3 +111,14 @@ class RequestInputs:
         first = bisect_right(self.embeddings, start, key=attrgetter("stop"))
         end = bisect_left(self.embeddings, stop, key=attrgetter("start"))
         return slice(first, end)
+
+
+def adapter_of(inputs: RequestInputs | None) -> LoadedAdapter | None:
+    return None if inputs is None else inputs.adapter
+
+
+def with_adapter(inputs: RequestInputs | None, adapter: LoadedAdapter | None) -> RequestInputs | None:
+    """A request with neither keeps no inputs of its own."""
+    if adapter is None:
+        return inputs
+    return replace(inputs or RequestInputs(), adapter=adapter)

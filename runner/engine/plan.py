@@ -69,6 +69,10 @@ def wants_hidden_states(spans: Sequence[Span]) -> bool:
     return any(span.wants_hidden_states for span in spans)
 
 
+def has_adapters(spans: Sequence[Span]) -> bool:
+    return any(span.request_inputs is not None and span.request_inputs.adapter for span in spans)
+
+
 class Plan(NamedTuple):
     """The spans of one forward pass, and the (source, target) blocks to copy before it."""
 

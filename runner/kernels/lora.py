@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.matrix import Routes
+from runner.kernels.transfer import overwrite
 
 NO_ADAPTER = -1  # in place of an adapter's index
 
@@ -48,8 +49,8 @@ class LoraStack:
     def write(self, index: int, part: int, down: Tensor, up: Tensor) -> None:
         """`down` is [rank, inputs]. `up` is [rank, the part's width], and includes the adapter's scale."""
         rank = len(down)
-        self.down[part, index, :rank].copy_(down)
-        self.up[index, :rank, self.columns[part]].copy_(up)
+        overwrite([self.down[part, index, :rank]], down.to(self.down.dtype).contiguous())
+        overwrite([self.up[index, :rank, self.columns[part]]], up.to(self.up.dtype).contiguous())
         self.ranks[part, index].fill_(rank)
 
     def clear(self, index: int) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from runner.engine.cache.layout import CacheLayout
 from runner.errors import ModelLoadError, summary
+from runner.kernels.lora import LoraKernel
 from runner.kernels.paged import PagedAttention, chunk_kernel_name
 from runner.kernels.recurrent import Recurrences, ReferenceRecurrences
 from runner.kernels.reference import ReferenceAttention
@@ -126,6 +127,11 @@ def backend_fault(
 def native_attention(device_type: str, options: LoadOptions) -> PagedAttention | None:
     """The device's fast kernel, if it is wanted and can be built here."""
     kernel: PagedAttention | None = _native("attention_kernel", device_type, options)
+    return kernel
+
+
+def native_lora(device_type: str, options: LoadOptions) -> LoraKernel | None:
+    kernel: LoraKernel | None = _native("lora_kernel", device_type, options)
     return kernel
 
 

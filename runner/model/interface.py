@@ -15,6 +15,7 @@ from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
 from runner.engine.plan import Plan
 from runner.kernels.top_filter import TopFilter, reference_top_filter
+from runner.model.lora.layers import LoraLayers
 from runner.model.vision.tower import Tower
 from runner.status import ModelInfo
 
@@ -95,6 +96,7 @@ class ServedModel:
     lost: Future[str | None] | None = None  # Gets a reason if the executor dies, even between steps.
     draft: "ServedModel | None" = None
     tower: Tower | None = None  # if it takes images
+    lora: LoraLayers | None = None  # if it has room for adapters
     pooler: Pooler | None = None  # if it embeds or reranks
 
     @property

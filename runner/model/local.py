@@ -23,6 +23,7 @@ from runner.model.graphs.executor import GraphExecutor
 from runner.model.graphs.recording import GRAPHS, graph_limits
 from runner.model.interface import Executor, ServedModel
 from runner.model.layers.packer import Packer
+from runner.model.lora.loading import LoraLoading
 from runner.model.memory.budgets import describe_budgets
 from runner.model.memory.forecast import cpu_room
 from runner.model.memory.plan import LoadPlan, plan_load
@@ -35,7 +36,7 @@ from runner.model.step_limits import StepLimits, step_limits
 from runner.model.tasks import with_tasks
 from runner.model.tuning import TunedModel, take_probe, tune
 from runner.model.vision.loading import TowerLoading
-from runner.model.weights.network import load_network, resident_bytes
+from runner.model.weights.network import load_network
 from runner.options import LoadOptions
 from runner.params import advised_sampling
 from runner.status import ModelInfo
@@ -106,11 +107,13 @@ def load_planned(
         return with_tasks(encoder, checkpoint, options)
     exact_products = Packer(load_plan.precision.arithmetic, native=load_plan.native_cpu).exact
     vision = TowerLoading(load_plan, options, reads_tower=peers.is_first)
+    lora = LoraLoading(network, checkpoint, options) if checkpoint.lora_room else None
     with exact_products():
         peers.meet(network, partial(take_probe, network, load_plan, options))
         with peers.together():
             vision.take_probe(network)
         tuned = tune(network, load_plan, options, threads, peers.mean)
+    tuned = lora.attach(tuned) if lora else tuned
     rope = steer_rope(network, load_plan.context)
     top_filter = choose_top_filter(account.gpus, tuned.probe.vocab_size, options)
 
@@ -136,7 +139,7 @@ def load_planned(
         kernels=tuple(kernels),
         paged=isinstance(tuned.backend, PagedBackend),
         vocab_size=tuned.probe.vocab_size,
-        weight_bytes=resident_bytes(network) + vision.weight_bytes,
+        weight_bytes=tuned.weight_bytes + vision.weight_bytes,
         cache_bytes=cache_costs(tuned.backend, load_plan).sizes(layout).total(),
         cache_tokens=layout.tokens(context),
         kv_cache_dtype="int8" if tuned.has_quantised_cache else "auto",
@@ -164,6 +167,7 @@ def load_planned(
         rope_switch,
         top_filter,
         tower=vision.tower,
+        lora=tuned.lora,
     )
     return with_tasks(served, checkpoint, options)
 
@@ -191,7 +195,7 @@ def _fit_cache(
     if load_plan.tower is not None:  # An image that cannot be cut may overfill a step.
         limits = replace(limits, tokens=max(limits.tokens, load_plan.tower.indivisible_tokens))
     gpu_rooms, graphs = _rehearse(tuned, load_plan, limits, account) if account.gpus else ({}, None)
-    weight_bytes = resident_bytes(tuned.model)
+    weight_bytes = tuned.weight_bytes
     costs = cache_costs(tuned.backend, load_plan)
 
     def layout_without(tower_bytes: int) -> CacheLayout:

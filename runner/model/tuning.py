@@ -11,11 +11,13 @@ from runner.model.cache_dtype import MeanOverRanks, with_quantised_cache
 from runner.model.graphs.buckets import Buckets
 from runner.model.graphs.recording import with_graphs
 from runner.model.interface import Executor
+from runner.model.lora.layers import LoraLayers
 from runner.model.memory.plan import LoadPlan
 from runner.model.probe import Probe, tolerance_for
 from runner.model.rope import rope_scaling
 from runner.model.swaps.cpu import tune_for_cpu
 from runner.model.swaps.tuner import Tuner
+from runner.model.weights.network import resident_bytes
 from runner.options import LoadOptions
 
 
@@ -29,6 +31,12 @@ class TunedModel:
     kernels: list[str]
     threads: int
     all_ranks_pass: Callable[[bool], bool] = bool  # given whether this one has passed a check
+    lora: LoraLayers | None = None
+
+    @property
+    def weight_bytes(self) -> int:
+        """As they are now held, with the room for adapters."""
+        return resident_bytes(self.model) + (self.lora.nbytes if self.lora else 0)
 
     @property
     def has_quantised_cache(self) -> bool:
@@ -38,6 +46,7 @@ class TunedModel:
         """With a new cache, and with a graph for each of `buckets` if they pass the probe."""
         if buckets is not None and isinstance(self.backend, PagedBackend):
             eager = self.backend.executor(self.model, layout, self.threads)
+            buckets = buckets.with_adapters() if self.lora else buckets
             return with_graphs(eager, self.probe, buckets, self.all_ranks_pass)
         return self.backend.executor(self.model, layout, self.threads)
 

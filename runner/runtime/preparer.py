@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from runner.engine.cache.hashes import hash_blocks
-from runner.engine.inputs import RequestInputs
+from runner.engine.inputs import LoadedAdapter, RequestInputs, with_adapter
 from runner.engine.sequence import Sequence as EngineSequence
 from runner.errors import InvalidRequestError
 from runner.images.reader import ImageReader, Requester
@@ -55,14 +55,16 @@ class Preparer:
         cache_prompt: bool = True,
         cache_salt: str | None = None,
         cancelled: threading.Event | None = None,
+        adapter: LoadedAdapter | None = None,
     ) -> Request:
         require_task(self._model.info, "generate")
         encoded = self.encoder.encode(prompt, params, requester=Requester(cache_salt, cancelled))
         recipe = self.recipe(encoded, params, cancelled)
-        request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt, inputs=encoded.inputs)
+        inputs = with_adapter(encoded.inputs, adapter)
+        request = self.request(encoded.token_ids, recipe, cache_salt=cache_salt, inputs=inputs)
         if not (cache_prompt and self._model.info.paged):
             return replace(request, cache_prompt=cache_prompt)
-        sequence = EngineSequence(encoded.token_ids, salt_bytes(cache_salt), request_inputs=encoded.inputs)
+        sequence = EngineSequence(encoded.token_ids, salt_bytes(cache_salt), request_inputs=inputs)
         size = self._model.info.block_size
         hash_blocks(sequence, len(sequence.tokens), size)
         return replace(request, _block_hashes={size: sequence.block_hashes})

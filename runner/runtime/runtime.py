@@ -10,6 +10,7 @@ from runner.delivery.delivery import Delivery
 from runner.delivery.engine_request import engine_request
 from runner.delivery.masks import MaskLimits
 from runner.delivery.pooling import PoolingDelivery
+from runner.engine.inputs import adapter_of
 from runner.errors import GenerationError, ModelLoadError
 from runner.model.fingerprint import fingerprint
 from runner.model.interface import ServedModel
@@ -17,6 +18,7 @@ from runner.model.tasks import require_task
 from runner.options import LoadOptions
 from runner.params import SamplingParams
 from runner.request import PoolingRequest, Recipe, Request
+from runner.runtime.adapters import Adapters
 from runner.runtime.pooling import PoolingPreparer
 from runner.runtime.preparer import Preparer
 from runner.sampling.state import Draw
@@ -45,6 +47,7 @@ class Runtime:
             )
             self.model = replace(model, info=info)
         self.engine = EngineClient(model, options)
+        self.adapters = Adapters(self.model, self.engine, options)
         self._pooling_backlog: set[object] = set()
         self._mask_limits = MaskLimits(options.max_grammar_seconds)
         if model.lost:
@@ -53,6 +56,8 @@ class Runtime:
         try:
             if options.vision == "on" and not self.model.info.vision:
                 raise ModelLoadError("VISION is on, but the chat template has no place for an image")
+            for name, source in (options.lora_modules or {}).items():
+                self.adapters.load(name, source)
             if generates:
                 self._warm_up(has_promise=options.min_tokens_per_second is not None)
         except BaseException:
@@ -99,7 +104,8 @@ class Runtime:
 
     def submit(self, *deliveries: Delivery) -> None:
         """Admit all of them, or none."""
-        self.engine.submit((delivery.spec, delivery.channel) for delivery in deliveries)
+        with self.adapters.kept(adapter_of(delivery.spec.request_inputs) for delivery in deliveries):
+            self.engine.submit((delivery.spec, delivery.channel) for delivery in deliveries)
 
     def close(self) -> None:
         has_stopped = self.engine.close()
@@ -109,6 +115,8 @@ class Runtime:
             self.model.draft.executor.close()
         if self.model.tower is not None:
             self.model.tower.close()
+        if self.model.lora is not None:
+            self.model.lora.close()
         self.model.executor.close()
 
     def _warm_up(self, *, has_promise: bool) -> None:

@@ -5,7 +5,7 @@ import weakref
 from torch import Tensor
 
 from runner.batching.messages import EngineRequest, PromptOutput
-from runner.engine.inputs import RequestInputs
+from runner.engine.inputs import LoadedAdapter, RequestInputs, with_adapter
 from runner.errors import StateError
 from runner.request import salt_bytes
 from runner.runtime.lease import Lease
@@ -15,16 +15,18 @@ from runner.state.snapshot import Snapshot
 class ContextCache:
     """Always holds a prefix of its owner's tokens. Whatever the engine has evicted is computed again."""
 
-    def __init__(self, lease: Lease, cache_salt: str | None) -> None:
+    def __init__(self, lease: Lease, cache_salt: str | None, adapter: LoadedAdapter | None) -> None:
         self._lease = lease
+        self._adapter = adapter
         contexts = lease.runtime.engine.contexts
-        self.id = contexts.open(salt_bytes(cache_salt))
+        with lease.runtime.adapters.kept([adapter]):
+            self.id = contexts.open(salt_bytes(cache_salt), with_adapter(None, adapter))
         self._finalizer = weakref.finalize(self, contexts.close, self.id)
 
     @classmethod
     def restored(cls, lease: Lease, snapshot: Snapshot, saved: dict[str, Tensor]) -> "ContextCache":
         """From the tensors that `read` returned."""
-        cache, runtime = cls(lease, snapshot.cache_salt), lease.runtime
+        cache, runtime = cls(lease, snapshot.cache_salt, snapshot.adapter), lease.runtime
         if saved and snapshot.tokens and runtime.model.info.paged:
             try:
                 runtime.engine.contexts.restore(cache.id, snapshot.tokens, saved)
@@ -59,5 +61,6 @@ class ContextCache:
     def _evaluate(
         self, tokens: list[int], output: PromptOutput, inputs: RequestInputs | None = None
     ) -> dict[str, Tensor]:
+        inputs = with_adapter(inputs, self._adapter)
         request = EngineRequest(prompt=tuple(tokens), request_inputs=inputs, context=self.id, output=output)
         return self._lease.runtime.engine.evaluate(request)

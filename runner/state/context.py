@@ -12,7 +12,7 @@ from typing import Self, overload
 from torch import Tensor
 
 from runner.delivery.delivery import Delivery
-from runner.engine.inputs import RequestInputs
+from runner.engine.inputs import LoadedAdapter, RequestInputs, with_adapter
 from runner.errors import ContextBusyError, InvalidRequestError
 from runner.params import Prompt, SamplingParams
 from runner.replies import Chunk, Reply
@@ -35,12 +35,12 @@ class Context:
     One call at a time may use it, from any thread; an open stream counts as a call.
     """
 
-    def __init__(self, lease: Lease, cache_salt: str | None) -> None:
+    def __init__(self, lease: Lease, cache_salt: str | None, adapter: LoadedAdapter | None = None) -> None:
         self._lease = lease
-        self._cache = ContextCache(lease, cache_salt)
+        self._cache = ContextCache(lease, cache_salt, adapter)
         self._busy = threading.Lock()
         self._stream: weakref.ref[Stream] | None = None
-        self._snapshot = Snapshot(cache_salt=cache_salt)
+        self._snapshot = Snapshot(cache_salt=cache_salt, inputs=with_adapter(None, adapter))
         self._logits: Tensor | None = None
         self._sampler: ContextSampler | None = None  # at the end of the snapshot's reply
         self._drawn: Draw | None = None  # by the latest `sample`
@@ -118,7 +118,7 @@ class Context:
             snapshot = self._snapshot.first(len(self._snapshot.tokens))
             if snapshot.recipe is not None:
                 snapshot.recipe = snapshot.recipe.seeded()
-            child = Context(self._lease, snapshot.cache_salt)
+            child = Context(self._lease, snapshot.cache_salt, snapshot.adapter)
             self._cache.share_with(child._cache)
             child._become(snapshot)
             child._logits = self._logits
@@ -158,7 +158,7 @@ class Context:
         """Become what `save_state` saved. If that is refused with `StateError`, nothing changes."""
         with self._exclusive():
             data = source if isinstance(source, bytes) else Path(source).read_bytes()
-            snapshot, cache = saving.load(self._lease, data)
+            snapshot, cache = saving.load(self._lease, data, [self._snapshot.adapter])
             self._cache.close()
             self._cache = cache
             self._become(snapshot)
@@ -208,7 +208,8 @@ class Context:
         encoded = self._lease.runtime.preparer.extend(
             self._snapshot.tokens, prompt, params, self._snapshot.cache_salt
         )
-        return encoded if encoded.is_chat else replace(encoded, inputs=self._snapshot.inputs)
+        inputs = encoded.inputs if encoded.is_chat else self._snapshot.inputs
+        return replace(encoded, inputs=with_adapter(inputs, self._snapshot.adapter))
 
     def _request(self, tokens: list[int], recipe: Recipe, inputs: RequestInputs | None = None) -> Request:
         preparer = self._lease.runtime.preparer

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from runner.engine.inputs import LoadedAdapter, with_adapter
 from runner.errors import StateError
 from runner.params import SamplingParams
 from runner.request import Recipe
@@ -25,6 +27,8 @@ def encode(snapshot: Snapshot, cache: dict[str, Tensor], fingerprint: dict[str, 
     tensors = {name: tensor.contiguous() for name, tensor in cache.items()}
     tensors["tokens"] = torch.tensor(snapshot.tokens, dtype=torch.int32)
     reply = None if snapshot.recipe is None else asdict(snapshot.recipe) | {"mus": snapshot.mus}
+    if snapshot.adapter is not None:
+        fingerprint = fingerprint | {"adapter": snapshot.adapter.digest.hex()}
     metadata = {
         "format": FORMAT,
         "version": VERSION,
@@ -34,8 +38,10 @@ def encode(snapshot: Snapshot, cache: dict[str, Tensor], fingerprint: dict[str, 
     return safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)})
 
 
-def decode(data: bytes, fingerprint: dict[str, str]) -> tuple[Snapshot, dict[str, Tensor]]:
-    """Return the snapshot and its cache, or raise `StateError` with the reason."""
+def decode(
+    data: bytes, fingerprint: dict[str, str], adapters: Collection[LoadedAdapter | None] = (None,)
+) -> tuple[Snapshot, dict[str, Tensor]]:
+    """Return the snapshot, with its own among `adapters`, and its cache. Raises `StateError`."""
     metadata = _metadata(data)
     try:
         tensors = safetensors.torch.load(data)
@@ -49,6 +55,11 @@ def decode(data: bytes, fingerprint: dict[str, str]) -> tuple[Snapshot, dict[str
         snapshot = _snapshot(tensors.pop("tokens"), json.loads(metadata["state"]))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise StateError("the saved state is damaged: its description cannot be read") from error
+    matching = [adapter for adapter in adapters if saved.get("adapter") == (adapter and adapter.digest.hex())]
+    if matching:
+        snapshot.inputs = with_adapter(None, matching[0])
+    else:
+        differences.append("adapter")
     if differences == ["precision"] and saved["precision"] == "float16":
         return snapshot, {}  # Some models no longer run in float16. The tokens make the cache again.
     if differences:

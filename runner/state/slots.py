@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from runner.delivery.choice import ChoiceWriter
-from runner.errors import StateError
+from runner.errors import InvalidRequestError, StateError
 from runner.params import SamplingParams
 from runner.request import Request, salt_bytes
 from runner.runtime.lease import Lease
@@ -76,7 +76,10 @@ class Slot:
         snapshot = self._snapshot()
         if not snapshot.tokens:
             raise StateError("the slot is empty: there is nothing to save")
-        cache = ContextCache(self._lease, snapshot.cache_salt)
+        try:
+            cache = ContextCache(self._lease, snapshot.cache_salt, snapshot.adapter)
+        except InvalidRequestError as error:
+            raise StateError(f"the slot cannot be saved: {error}") from error
         try:
             data = saving.save(self._lease, snapshot, cache)
         finally:
@@ -91,7 +94,7 @@ class Slot:
     def restore(self, path: str | PathLike[str]) -> tuple[int, int]:
         """Hold the saved sequence, cached for the next prompt that starts with it. Returns as `save` does."""
         data = Path(path).read_bytes()
-        snapshot, cache = saving.load(self._lease, data)
+        snapshot, cache = saving.load(self._lease, data, [None, *self._lease.runtime.adapters.loaded])
         self._hold(snapshot, cache)
         return len(snapshot.tokens), len(data)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.engine.inputs import Embeddings, RequestInputs
+from runner.engine.inputs import Embeddings, LoadedAdapter, RequestInputs, adapter_of
 from runner.request import Recipe
 from runner.sampling.state import Draw
 
@@ -20,6 +20,10 @@ class Snapshot:
     @property
     def images(self) -> tuple[Embeddings, ...]:
         return () if self.inputs is None else self.inputs.embeddings
+
+    @property
+    def adapter(self) -> LoadedAdapter | None:
+        return adapter_of(self.inputs)
 
     @property
     def draws(self) -> list[Draw]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,6 +37,8 @@ from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
+Finder = Callable[[str | Path, LoadOptions], Path]  # gives a name's folder or GGUF file
+
 # A model starts without these, and then ends its replies, formats its chats or answers wrongly.
 _OPTIONAL = ["generation_config.json", "tokenizer_config.json", "chat_template.*", ADAPTER_CONFIG]
 _OPTIONAL += [name for name in POOLING_FILES if not name.endswith(WEIGHTS)]
@@ -48,17 +51,20 @@ def download_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
+    lora_modules: Mapping[str, str | Path] | None = None,
 ) -> Path:
     """Fetch what serving `model` needs into `model_dir`, or else the default cache.
 
-    Return its folder, or its GGUF file. An adapter's base model is fetched too. Files that are already there
-    are kept, so this also completes an interrupted download.
+    Return its folder, or its GGUF file. An adapter's base model is fetched too, and so are `lora_modules`.
+    Files that are already there are kept, so this also completes an interrupted download.
     """
     path = _update(model, model_dir, revision, trust_remote_code, progress)
     base = adapter_base(path)
     if base:
         base_name, base_revision = base
         _update(base_name, model_dir, base_revision, trust_remote_code, progress)
+    for adapter in (lora_modules or {}).values():
+        _update(adapter, model_dir, None, False, progress)
     return path
 
 

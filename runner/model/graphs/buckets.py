@@ -48,6 +48,7 @@ class Buckets:
             for size in (_reaching(MIXED_TOKENS, limits.tokens) if limits.tokens else ())
         ]
         self._most_sequences = sequences
+        self.takes_adapters = False
 
     @property
     def capacity(self) -> StepShape:
@@ -58,6 +59,12 @@ class Buckets:
         """Only the last of each list."""
         buckets = copy(self)
         buckets.decode, buckets.mixed = self.decode[-1:], self.mixed[-1:]
+        return buckets
+
+    def with_adapters(self) -> "Buckets":
+        """Each gets a second graph for steps with adapters, so that the others launch nothing more."""
+        buckets = copy(self)
+        buckets.takes_adapters = True
         return buckets
 
     def without_prompts(self) -> "Buckets":

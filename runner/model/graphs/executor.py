@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from runner.engine.plan import Plan, Span
+from runner.engine.plan import Plan, Span, has_adapters
 from runner.kernels.cuda.capture import GraphRecorder
 from runner.model.graphs.buckets import Buckets, GraphMeter
 from runner.model.interface import StepOutput
@@ -36,7 +36,8 @@ class GraphExecutor(PagedExecutor):
             self._graphs = {}
             for shape in shapes:
                 self._fixed_inputs.write([], shape)  # all padding, so that no sequence's block is written
-                self._graphs[shape] = record(partial(self._step, shape))
+                for adapters in (True, False) if buckets.takes_adapters else (False,):
+                    self._graphs[shape, adapters] = record(partial(self._step, shape, adapters=adapters))
 
     def forward(self, plan: Plan, drawn: Tensor | None = None) -> StepOutput:
         """Returns as soon as the step is launched; whoever reads the output waits for it."""
@@ -50,7 +51,7 @@ class GraphExecutor(PagedExecutor):
             self._fixed_inputs.write(spans, bucket)
             if drawn is not None:
                 self._drawn[: len(drawn)] = drawn
-            self._graphs[bucket]()
+            self._graphs[bucket, has_adapters(spans)]()
         return callers_output(self._fixed_output, spans, copy=True)
 
     def close(self) -> None:
@@ -66,7 +67,7 @@ class GraphExecutor(PagedExecutor):
             logits = self._run_fixed(shape)
         return StepOutput(*(each.new_empty((rows, each.shape[1])) for each in (logits, *hidden_states[:1])))
 
-    def _step(self, shape: StepShape) -> None:
+    def _step(self, shape: StepShape, *, adapters: bool) -> None:
         def keep_hidden_states(
             rows: Tensor,
         ) -> None:  # at once, since the output layer may be on another card
@@ -74,8 +75,10 @@ class GraphExecutor(PagedExecutor):
             self._fixed_output.hidden_states[: len(rows)] = rows
 
         with self.watching_hidden_states(keep_hidden_states):
-            self._fixed_output.logits[: shape.outputs] = self._run_fixed(shape)
+            self._fixed_output.logits[: shape.outputs] = self._run_fixed(shape, adapters=adapters)
 
-    def _run_fixed(self, shape: StepShape) -> Tensor:
-        inputs = {device: self._fixed_inputs.inputs(shape, device) for device in self.devices}
+    def _run_fixed(self, shape: StepShape, *, adapters: bool = False) -> Tensor:
+        inputs = {
+            device: self._fixed_inputs.inputs(shape, device, adapters=adapters) for device in self.devices
+        }
         return self.run(inputs, self._drawn)

@@ -1,17 +1,20 @@
 """Decides at load which steps are worth a graph, records them, and probes each."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
+from runner.engine.inputs import LoadedAdapter, RequestInputs
 from runner.engine.plan import Plan, Span
 from runner.kernels import timing
 from runner.kernels.timing import Trial, raised, report
 from runner.model.graphs.buckets import MIXED_TOKENS, Buckets, GraphLimits
 from runner.model.graphs.executor import GraphExecutor
+from runner.model.interface import StepOutput
 from runner.model.layers.handover import has_accelerate_hooks
+from runner.model.paged.collator import StepShape
 from runner.model.paged.executor import PagedExecutor
 from runner.model.probe import Probe, spread
 
@@ -99,12 +102,24 @@ def _recorded(name: str, eager: PagedExecutor, probe: Probe, buckets: Buckets) -
 
 def _graph_fault(executor: GraphExecutor, probe: Probe) -> str | None:
     fault = probe.fault(executor)
-    for bucket in executor.buckets.decode:
-        streams = bucket.tokens - bucket.tokens // 4  # and the rest is padding
-        fault = fault or probe.streams_fault(executor, partial(executor.replay, bucket), streams)
-    for bucket in executor.buckets.mixed:
-        fault = fault or probe.prompt_fault(executor, partial(executor.replay, bucket), bucket.tokens - 1)
+    replays: list[Callable[..., StepOutput]] = [GraphExecutor.replay]
+    if executor.buckets.takes_adapters:
+        replays.append(_replay_with_adapter)
+    for replay in replays:
+        for bucket in executor.buckets.decode:
+            streams = bucket.tokens - bucket.tokens // 4  # and the rest is padding
+            fault = fault or probe.streams_fault(executor, partial(replay, executor, bucket), streams)
+        for bucket in executor.buckets.mixed:
+            fault = fault or probe.prompt_fault(
+                executor, partial(replay, executor, bucket), bucket.tokens - 1
+            )
     return fault
+
+
+def _replay_with_adapter(executor: GraphExecutor, bucket: StepShape, spans: Sequence[Span]) -> StepOutput:
+    """None has been loaded yet, so the logits are the base model's."""
+    inputs = RequestInputs(adapter=LoadedAdapter(0, b""))
+    return executor.replay(bucket, [span._replace(request_inputs=inputs) for span in spans])
 
 
 def _step_seconds(eager: PagedExecutor, tokens: int, context: int) -> float:

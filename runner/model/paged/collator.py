@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from runner.engine.cache.layout import CacheLayout, Table
-from runner.engine.inputs import Bidirectional
+from runner.engine.inputs import Bidirectional, RequestInputs
 from runner.engine.plan import Span
+from runner.kernels.lora import NO_ADAPTER
 from runner.kernels.paged import AttentionBatch, PromptChunk
 from runner.kernels.recurrent import NO_SLOT, StateBatch
 from runner.kernels.transfer import overwrite
@@ -54,6 +55,7 @@ class StepInputs:
     output_rows: Tensor  # [outputs] int64: the tokens whose logits are wanted
     batches: Sequence[AttentionBatch]  # one for each group of layers
     states: StateBatch | None
+    adapter_indices: Tensor | None = None  # [tokens] int64, for a step in which any token has an adapter
     # For a step with images.
     deepstack: Sequence[Callable[[Tensor], Tensor]] = ()  # each adds to the output of one of the first layers
     bidirectional: Bidirectional = "none"  # the layers that take `last_seen`
@@ -71,6 +73,7 @@ class _Fields(NamedTuple):
     state_sources: Any
     state_targets: Any
     slot_mappings: Any  # [groups, tokens]
+    adapter_indices: Any
 
 
 class Collator:
@@ -127,10 +130,10 @@ class Collator:
         padding_tables = [self._padding_tables] * (len(lengths) - len(spans))
         self._write_block_tables([span.tables for span in spans] + padding_tables)
         self._write_positions(fields, real_tokens)
+        fields.adapter_indices[:] = NO_ADAPTER
         for start, span in zip(starts, spans, strict=False):
             if span.request_inputs is not None:
-                rotary = span.request_inputs.rotary_positions(span.start, span.end)
-                fields.position_ids[0, start : start + span.width] = rotary[0]
+                _write_own_inputs(fields, slice(start, start + span.width), span, span.request_inputs)
         if self._layout.state_slots:
             sources, targets = _state_slots(spans)
             _fill(fields.state_sources, sources, padding=NO_SLOT)
@@ -139,7 +142,12 @@ class Collator:
             overwrite([self._buffers[card][:size] for card in self._cards], self._staged[:size])
 
     def inputs(
-        self, shape: StepShape, device: torch.device, chunks: Sequence[PromptChunk] = ()
+        self,
+        shape: StepShape,
+        device: torch.device,
+        chunks: Sequence[PromptChunk] = (),
+        *,
+        adapters: bool = False,
     ) -> StepInputs:
         """Views of the buffers on `device`. They show whichever step of that shape was written last."""
         fields = self._tensors[device](*shape[:3])
@@ -160,7 +168,8 @@ class Collator:
             states = StateBatch(
                 fields.query_starts, fields.state_sources, fields.state_targets, shape.max_query_len
             )
-        return StepInputs(fields.input_ids, fields.position_ids, fields.output_rows, batches, states)
+        indices = fields.adapter_indices if adapters else None
+        return StepInputs(fields.input_ids, fields.position_ids, fields.output_rows, batches, states, indices)
 
     def _write_positions(self, fields: _Fields, real_tokens: int) -> None:
         """Each token's position, and the slot of each group's cache that its key and value go to."""
@@ -211,6 +220,13 @@ def prompt_chunks(spans: Sequence[Span]) -> list[PromptChunk]:
     return chunks
 
 
+def _write_own_inputs(fields: _Fields, tokens: slice, span: Span, own: RequestInputs) -> None:
+    if own.embeddings or own.rotary_shift:
+        fields.position_ids[0, tokens] = own.rotary_positions(span.start, span.end)[0]
+    if own.adapter is not None:
+        fields.adapter_indices[tokens] = own.adapter.index
+
+
 def _state_slots(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
     """A `StateBatch`'s sources and targets."""
     sources: list[int] = []
@@ -241,6 +257,7 @@ def _field_types(groups: int, tokens: int, sequences: int, outputs: int) -> _Fie
         state_sources=(torch.int32, (sequences,)),
         state_targets=(torch.int32, (tokens,)),
         slot_mappings=(torch.int64, (groups, tokens)),
+        adapter_indices=(torch.int64, (tokens,)),
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
-from runner.engine.plan import Plan, Span, wants_hidden_states
+from runner.engine.plan import Plan, Span, has_adapters, wants_hidden_states
 from runner.model.interface import StepOutput
 from runner.model.layers.handover import rows_device
 from runner.model.paged import saved_cache
@@ -42,8 +42,10 @@ class PagedExecutor:
         with computing(self.threads), ExitStack() as undo:
             collator = self._collator_for(shape)
             collator.write(spans, shape)
-            chunks = prompt_chunks(spans)
-            inputs = {device: collator.inputs(shape, device, chunks) for device in self.devices}
+            chunks, adapters = prompt_chunks(spans), has_adapters(spans)
+            inputs = {
+                device: collator.inputs(shape, device, chunks, adapters=adapters) for device in self.devices
+            }
             if has_embeddings(spans):
                 inputs = apply_embeddings(self.model, spans, inputs, undo)
             hidden_states: list[Tensor] = []

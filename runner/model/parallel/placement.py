@@ -24,6 +24,8 @@ def rank_options(options: LoadOptions, seat: Seat) -> LoadOptions:
     """The options that load a rank's shard as a model of its own. Raises ModelLoadError without a device."""
     if options.device_map:
         raise ModelLoadError("device_map places the model")
+    if options.lora_modules or options.enable_lora:
+        raise ModelLoadError("ranks take no LORA_MODULES or ENABLE_LORA; they take one adapter as MODEL_ID")
     threads = options.threads or max(1, default_threads() // seat.local_size)
     own = replace(options, tensor_parallel_size=1, pipeline_parallel_size=1, threads=threads)
     if options.kv_cache_bytes:

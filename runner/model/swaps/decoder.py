@@ -40,7 +40,7 @@ class FusedLayers(nn.Module):
     def __init__(self, layers: nn.ModuleList, decoder: NativeDecoder) -> None:
         super().__init__()
         self.layers = layers
-        self._decoder = decoder
+        self.decoder = decoder
 
     def forward(
         self,
@@ -52,7 +52,7 @@ class FusedLayers(nn.Module):
         **__: Any,
     ) -> Tensor:
         (inputs,), caches = paged_step.inputs.values(), _caches(paged_step)
-        decoder = self._decoder
+        decoder = self.decoder
         for add_features in inputs.deepstack:
             first, rest = decoder.first_and_rest
             hidden = add_features(first(hidden, *position_embeddings, caches))
@@ -140,7 +140,9 @@ def _pass_wanted_rows(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _caches(step: PagedStep) -> Caches:
     cache, (inputs,) = step.cache, step.inputs.values()
-    return Caches(inputs.batches, cache.attention, cache.group_of, inputs.states, cache.states)
+    return Caches(
+        inputs.batches, cache.attention, cache.group_of, inputs.states, cache.states, inputs.adapter_indices
+    )
 
 
 def _checked(layer: DecoderLayer, call: Call, step: PagedStep) -> DecoderLayer:

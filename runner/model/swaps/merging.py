@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.kernels.matrix import RowMatrix
 from runner.model.layers.packed import MergedPart, PackedLinear
-from runner.model.layers.rebind import replace_forward
+from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.swaps.dataflow import Dataflow
 
 Product = Callable[[Tensor], Tensor]
@@ -19,18 +19,19 @@ Product = Callable[[Tensor], Tensor]
 _ALIGNMENT = 8  # outputs; cuBLAS's fast kernels want rows that start at multiples of 16 bytes
 
 
-class _Merged:
+class MergedProduct:
     """The first layer to be called multiplies for all, and the others pick up their columns."""
 
-    def __init__(self, product: Product, widths: list[int]) -> None:
-        self._product = product
-        self._widths = widths
+    def __init__(self, multiply: Product, layers: list[Any]) -> None:
+        self.multiply = multiply
+        self.layers = layers
+        self.widths: list[int] = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}  # the results for that input that no layer has picked up
 
     def forward(self, place: int, x: Tensor) -> Tensor:
         if place not in self._waiting or self._input is not x:
-            parts = self._product(x).split_with_sizes(self._widths, dim=-1)
+            parts = self.multiply(x).split_with_sizes(self.widths, dim=-1)
             self._input = x
             self._waiting = dict(enumerate(parts))
         part = self._waiting.pop(place)
@@ -46,11 +47,18 @@ def merge_linears(model: nn.Module, flow: Dataflow, undo: ExitStack) -> bool:
         product = _JOINERS[type(layers[0])](layers, undo)
         if product is None:
             continue
-        merged = _Merged(product, [layer.out_features for layer in layers])
+        merged = MergedProduct(product, layers)
         for place, layer in enumerate(layers):
             replace_forward(layer, partial(merged.forward, place), undo)
         merged_any = True
     return merged_any
+
+
+def merged_product_of(layer: nn.Module) -> MergedProduct | None:
+    """The product that `layer` takes its columns from, if it has been merged."""
+    forward = own_forward(layer)
+    owner = getattr(forward.func, "__self__", None) if isinstance(forward, partial) else None
+    return owner if isinstance(owner, MergedProduct) else None
 
 
 def _sharing_an_input(model: nn.Module, flow: Dataflow) -> list[list[Any]]:
