@@ -298,7 +298,7 @@ paths:
       tags:
       - OpenAI
       summary: List Models
-      description: The one model that this worker serves, under each of its names.
+      description: The model that this worker serves, under each of its names, and then its adapters.
       operationId: listModels
       responses:
         '200':
@@ -321,7 +321,7 @@ paths:
       tags:
       - OpenAI
       summary: Retrieve Model
-      description: That model, by its name.
+      description: One of those, by its name.
       operationId: retrieveModel
       security:
       - HTTPBearer: []
@@ -1007,6 +1007,148 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/HTTPError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
+  /v1/load_lora_adapter:
+    post:
+      tags:
+      - Adapters
+      summary: Load Adapter
+      description: Needs ADMIN_TOKEN, and ENABLE_LORA or LORA_MODULES. It answers once the adapter can be asked
+        for.
+      operationId: loadLoraAdapter
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/LoadAdapterRequest'
+            example:
+              lora_name: sql
+              lora_path: /adapters/sql
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            text/plain:
+              schema:
+                type: string
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '403':
+          description: This needs ADMIN_TOKEN.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+      security:
+      - HTTPBearer: []
+      - APIKeyHeader: []
+  /v1/unload_lora_adapter:
+    post:
+      tags:
+      - Adapters
+      summary: Unload Adapter
+      description: Needs ADMIN_TOKEN. Requests that have started finish with the adapter.
+      operationId: unloadLoraAdapter
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/UnloadAdapterRequest'
+            example:
+              lora_name: sql
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            text/plain:
+              schema:
+                type: string
+        '400':
+          description: The request is invalid or past a limit. The message names the field.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '401':
+          description: The bearer token is missing or wrong.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '403':
+          description: This needs ADMIN_TOKEN.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '408':
+          description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '413':
+          description: The body is too large.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '500':
+          description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '503':
+          description: The worker cannot take this now. Try again after Retry-After seconds.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
+        '404':
+          description: There is no such model.
+          content:
+            text/plain:
+              schema:
+                $ref: '#/components/schemas/OpenAIError'
       security:
       - HTTPBearer: []
       - APIKeyHeader: []
@@ -1960,6 +2102,12 @@ components:
           type: string
           title: Owned By
           default: llm-runner
+        parent:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Parent
+          description: An adapter's base model.
         max_model_len:
           anyOf:
           - type: integer
@@ -1986,6 +2134,7 @@ components:
       required:
       - id
       - created
+      - parent
       - max_model_len
       - tasks
       - input_modalities
@@ -5189,6 +5338,44 @@ components:
       - tokens:
         - 72
         - 105
+    LoadAdapterRequest:
+      properties:
+        lora_name:
+          type: string
+          title: Lora Name
+          description: What clients will give as `model`.
+        lora_path:
+          type: string
+          maxLength: 4096
+          minLength: 1
+          title: Lora Path
+          description: A folder on the worker, or a hub id.
+        load_inplace:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Load Inplace
+          description: Replace a loaded adapter of that name.
+          default: false
+      type: object
+      required:
+      - lora_name
+      - lora_path
+      title: LoadAdapterRequest
+      examples:
+      - lora_name: sql
+        lora_path: /adapters/sql
+    UnloadAdapterRequest:
+      properties:
+        lora_name:
+          type: string
+          title: Lora Name
+      type: object
+      required:
+      - lora_name
+      title: UnloadAdapterRequest
+      examples:
+      - lora_name: sql
     SlotFile:
       examples:
       - filename: alice.state

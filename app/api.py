@@ -14,7 +14,7 @@ from app.http.root_path import RootPathMiddleware
 from app.network.heartbeats import registered
 from app.network.messages import availability
 from app.page import route as page
-from app.routes import slots, system, tokens
+from app.routes import adapters, slots, system, tokens
 from app.routes.anthropic import route as anthropic
 from app.routes.livepeer import route as livepeer
 from app.routes.openai import route as openai
@@ -52,7 +52,7 @@ def create_app(settings: Settings) -> FastAPI:
             expose_headers=("Retry-After", "X-Request-Id", "X-Worker"),
         )
     handle_errors(app)
-    for routes in (livepeer, openai, responses, anthropic, retrieval, tokens, slots, system, page):
+    for routes in (livepeer, openai, responses, anthropic, retrieval, tokens, adapters, slots, system, page):
         app.include_router(routes.router)
     describe_bodies(app)
     return app

@@ -92,6 +92,7 @@ def download(model: Model = None, **flags: Any) -> None:
             model_dir=settings.model_dir,
             revision=settings.revision,
             trust_remote_code=settings.trust_remote_code,
+            lora_modules=settings.lora_modules,
         )
     typer.echo(folder)
 

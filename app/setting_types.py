@@ -93,6 +93,37 @@ def _names(value: Any) -> Any:
     return json.loads(value) if is_list else [value]
 
 
+def _lora_modules(value: Any) -> Any:
+    """`a=path b=path`, or JSON: vLLM's object with a name and a path, a list of either, or paths by name."""
+    if not isinstance(value, str):
+        return value
+    try:
+        pairs = _named_paths(value)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError('should be name=path, once for each adapter, or {"name": …, "path": …}') from None
+    if len({name.casefold() for name, _ in pairs}) < len(pairs):
+        raise ValueError("should give each adapter a name of its own")
+    return dict(pairs)
+
+
+def _named_paths(given: Any) -> list[tuple[str, str]]:
+    if isinstance(given, list):
+        return [pair for entry in given for pair in _named_paths(entry)]
+    if isinstance(given, dict):
+        paths = {given["name"]: given["path"]} if "name" in given else given
+        return [_named_path(name, path) for name, path in paths.items()]
+    if str(given).lstrip().startswith(("{", "[")):
+        return _named_paths(json.loads(given))
+    entries = re.split(r"\s*[\s,]\s*(?=[^\s,=]+=)", str(given).strip())  # A path may hold spaces.
+    return [_named_path(*entry.split("=", 1)) for entry in entries]
+
+
+def _named_path(name: Any, path: Any) -> tuple[str, str]:
+    if not all(isinstance(text, str) and text.strip() for text in (name, path)):
+        raise ValueError("an adapter lacks its name or its path")
+    return name.strip(), path.strip()
+
+
 def _json_object(value: Any) -> Any:
     if isinstance(value, str):
         with suppress(ValueError):
@@ -154,4 +185,5 @@ Tokens = Annotated[int, Field(gt=0), BeforeValidator(_tokens)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 GenerationConfig = Annotated[JsonObject, AfterValidator(_generation_config)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+LoraModules = Annotated[dict[str, str], BeforeValidator(_lora_modules)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]

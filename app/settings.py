@@ -39,6 +39,7 @@ class ModelSettings(BaseSettings):
     dtype: types.DType = _setting("auto", "auto, bfloat16, float16 or float32.")
     quantization: types.Quantization = _setting("none", "none, int8, int4 or nf4.")
     use_8bit: bool = _setting(False, "The same as QUANTIZATION=int8.")
+    lora_modules: types.LoraModules | None = _setting(None, "Adapters to serve beside it: name=path …")
     chat_template: Path | None = _setting(None, "A Jinja file to use in place of the model's chat template.")
     reasoning_effort: str | None = _setting(None, "The default for requests: none turns thinking off.")
     generation_config: Annotated[Literal["auto", "off"], types.AnyCase] = _setting(
@@ -69,6 +70,10 @@ class EngineSettings(BaseSettings):
     speculation: types.Switch = _setting("auto", "Prompt-lookup decoding: auto or off.")
     vision: types.Vision = _setting("auto", "Load a vision tower: auto (if there is room), on or off.")
     draft_model: str | None = _setting(None, "A small model of the same vocabulary, to draft tokens.")
+    enable_lora: bool = _setting(False, "Make room for adapters that are loaded while serving.")
+    max_loras: PositiveInt | None = _setting(None, "Most adapters loaded at once.")
+    max_cpu_loras: PositiveInt | None = _setting(None, "The same; the larger counts.")
+    max_lora_rank: PositiveInt | None = _setting(None, "The largest rank of an adapter.")
     step_timeout_seconds: types.Positive = _setting(
         _LIBRARY.step_timeout_seconds, "A step this long means that the engine is dead."
     )
@@ -87,7 +92,7 @@ class ServerSettings(BaseSettings):
     queue_seconds: types.NonNegative = _setting(0.0, "How long a request may wait for room; 0: not at all.")
     overload_status: types.OverloadStatus = _setting(503, "A refusal's status: 503 or 500.")
     auth_token: SecretStr | None = _setting(None, "The bearer token that clients must send.")
-    admin_token: SecretStr | None = _setting(None, "The bearer token for id_slot and slot actions.")
+    admin_token: SecretStr | None = _setting(None, "The bearer token for id_slot, slots and adapters.")
     allowed_origins: types.Origins = _setting((), "Sites whose pages may call the worker; * for all.")
     ssl_certfile: types.File | None = _setting(None, "A PEM certificate, to serve HTTPS.")
     ssl_keyfile: types.File | None = _setting(None, "Its private key, if not in the same file.")
@@ -168,6 +173,11 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
             raise ValueError(f"USE_8BIT=true contradicts QUANTIZATION={self.quantization}; set only one")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("SSL_KEYFILE also needs SSL_CERTFILE")
+        for name in self.lora_modules or ():
+            if self.names_base_model(name):
+                raise ValueError(f"LORA_MODULES: {name!r} stands for the base model; choose another name")
+            if not name.isprintable():
+                raise ValueError(f"LORA_MODULES: the name {name!r} cannot be printed; choose another")
         missing = [name.upper() for name in _NEEDED_TO_REGISTER if getattr(self, name) is None]
         if 0 < len(missing) < len(_NEEDED_TO_REGISTER):
             raise ValueError(f"registering as a live runner also needs {', '.join(missing)}")
@@ -189,6 +199,11 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
         cached = re.search(r"models--([^/]+)/snapshots/", folder.as_posix())
         return cached[1].replace("--", "/") if cached else folder.absolute().name
 
+    def names_base_model(self, name: str | None) -> bool:
+        """In any case. So does no name at all."""
+        known = ("", self.model_name, self.model_id, *self.served_model_name)
+        return (name or "").strip().casefold() in map(str.casefold, known)
+
     @property
     def serves_gateway(self) -> bool:
         """Whether `/llm` is called for a Livepeer gateway, which misreads most errors and drops reasoning."""
@@ -202,6 +217,9 @@ class Settings(LivepeerSettings, LimitSettings, ServerSettings, EngineSettings, 
             options["quantization"] = "int8"
         if self.rope_scaling:
             options["hf_overrides"] = (self.hf_overrides or {}) | {"rope_scaling": self.rope_scaling}
+        # Without ADMIN_TOKEN nobody can load an adapter, so no memory is set aside for that.
+        options["enable_lora"] = bool(self.admin_token and (self.enable_lora or self.lora_modules))
+        options["max_loras"] = max(self.max_loras or 0, self.max_cpu_loras or 0) or None
         return options
 
 

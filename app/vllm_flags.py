@@ -18,7 +18,6 @@ _IN_THE_CHECKPOINT = (
     *("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "gpt_oss_mxfp4", "gguf"),
 )
 _8_BIT_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head", "int8_per_token_head")
-_ADAPTER = Refused("give the adapter as the model; it is merged at load")
 _REPLICAS = Refused("run a worker for each GPU behind HAProxy")
 _CORS = Refused("leave it out; --allowed-origins allows GET and POST with any header, and no cookies")
 _PROXY = Refused("have a proxy in front of the worker do that")
@@ -61,6 +60,7 @@ FLAGS: dict[str, str | Refused | None] = {
             *("--spec-tokens *", "--num-speculative-tokens *", "--spec-method draft_model"),
             *("--data-parallel-size 1", "--cpu-offload-gb 0", "--calculate-kv-scales"),
             *("--distributed-executor-backend mp", "--task generate", "--runner generate"),
+            *("--no-enable-lora", "--lora-dtype *", "--fully-sharded-loras", "--lora-extra-vocab-size *"),
             *("--task embed", "--task embedding", "--task score", "--runner pooling"),
             *(f"--quantization {name}" for name in _IN_THE_CHECKPOINT),
             *(f"--load-format {name}" for name in ("auto", "safetensors", "bitsandbytes", "gguf", "mistral")),
@@ -73,8 +73,6 @@ FLAGS: dict[str, str | Refused | None] = {
     "--data-parallel-size *": _REPLICAS,
     "-dp *": _REPLICAS,
     "--default-chat-template-kwargs *": Refused("set --reasoning-effort, or send chat_template_kwargs"),
-    "--enable-lora": _ADAPTER,
-    "--lora-modules *": _ADAPTER,
     "--hf-token *": Refused("set the variable HF_TOKEN"),
     "--no-enable-prefix-caching": Refused('send "cache_prompt": false, or a "cache_salt"'),
     "--speculative-config *": Refused("prompt lookup is on already; --draft-model names a draft model"),
@@ -89,6 +87,7 @@ FLAGS: dict[str, str | Refused | None] = {
 }
 VARIABLES = {"auth_token": "VLLM_API_KEY"}
 _SEVERAL = ("--served-model-name", "--api-key")  # vLLM takes the words that follow these too
+_LISTS = ("--served-model-name", "--lora-modules")  # All their values, and those of repeats, make one list.
 
 
 @dataclass
@@ -111,7 +110,7 @@ def translate(words: list[str], own: Mapping[str, bool]) -> Translation:
     """`own` says of each of the command's flags whether it takes a value. Those keep their meaning."""
     result = Translation()
     rest = deque(words)
-    served_names = []
+    lists: dict[str, list[str]] = {}
     has_model = any(word.partition("=")[0] == "--model" for word in words)
     while rest:
         word = rest.popleft()
@@ -124,13 +123,13 @@ def translate(words: list[str], own: Mapping[str, bool]) -> Translation:
             continue
         flag, values = _read_flag(word, rest, own, has_model)
         has_model |= flag == "--model-id"
-        if flag == "--served-model-name" and flag in own and values:
-            served_names += values
+        if flag in _LISTS and flag in own and values:
+            lists.setdefault(flag, []).extend(values)
         else:
             _translate_flag(flag, values, own, result)
-    if served_names:
-        value = served_names[0] if len(served_names) == 1 else json.dumps(served_names)
-        result.words.insert(0, f"--served-model-name={value}")
+    for flag, values in lists.items():
+        value = values[0] if len(values) == 1 else json.dumps(values)
+        result.words.insert(0, f"{flag}={value}")
     return result
 
 
@@ -154,7 +153,14 @@ def _read_flag(
     if is_unknown or takes_more:
         while rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
+    while flag == "--lora-modules" and rest and _is_adapter(rest[0]):
+        values.append(rest.popleft())
     return flag, values
+
+
+def _is_adapter(word: str) -> bool:
+    """`name=path` or JSON, which a model or a file that follows them is not."""
+    return not word.startswith("-") and ("=" in word or word.startswith("{"))
 
 
 def _values_in_table(flag: str) -> list[str]:

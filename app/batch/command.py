@@ -59,7 +59,8 @@ def batch(
 
     async def send(target: Target) -> None:
         async with connect(target) as client:
-            forced_model = client.model if model or flags else None
+            starts_adapters = bool(flags and load_settings(**flags).lora_modules)  # which rows choose among
+            forced_model = client.model if (model or flags) and not starts_adapters else None
             sender = Sender(client, dataclasses.replace(options, model=forced_model), progress.note)
             await sender.run(rows_left(), concurrency, progress.keep)
 

@@ -29,6 +29,7 @@ class RowOptions:
     """What the command line says about every row."""
 
     model: str | None = None  # replaces a row's own
+    has_adapters: bool = False  # Then a plain row's `model` chooses one.
     system: str | None = None  # for a prompt that has none
     task: str = "generate"  # what the worker's model does with a row that names no route
     defaults: Body = field(default_factory=dict)
@@ -53,7 +54,7 @@ class Row:
         if is_openai_request:
             path, given = _batch_request(fields)
         elif options.task == "generate" or "messages" in fields:
-            path, given = f"/{client.endpoint.path}", self._chat_body(options.system)
+            path, given = f"/{client.endpoint.path}", self._chat_body(options)
         else:
             path, given = _retrieval_request(fields, options.task)
         body = {} if path in _RETRIEVAL_ROUTES else dict(options.defaults)
@@ -78,9 +79,10 @@ class Row:
     def failed(self, code: str, message: str) -> Body:
         return self._result(error={"code": code, "message": message})
 
-    def _chat_body(self, system: str | None) -> Body:
-        body = self.entry.request()
-        body.pop("model", None)  # in a data set, this names what wrote the row
+    def _chat_body(self, options: RowOptions) -> Body:
+        body, system = self.entry.request(), options.system
+        if not options.has_adapters:
+            body.pop("model", None)  # in a data set, this names what wrote the row
         if system and body["messages"][0]["role"] not in ("system", "developer"):
             body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
         return body

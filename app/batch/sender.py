@@ -29,7 +29,9 @@ class Sender:
 
     async def run(self, rows: Iterable[Row], concurrency: int | None, keep: Callable[[Body], None]) -> None:
         capacity = await self._capacity()
-        self._options = replace(self._options, task=await self._task())
+        self._options = replace(
+            self._options, task=await self._task(), has_adapters=await self._has_adapters()
+        )
         places = asyncio.Semaphore(concurrency or capacity)
 
         async def run_row(row: Row) -> None:
@@ -61,6 +63,12 @@ class Sender:
                     return str(status["engine"]["tasks"][0])
                 await asyncio.sleep(1)
         return "generate"
+
+    async def _has_adapters(self) -> bool:
+        with suppress(UnreachableError, TimeoutError, ValueError, LookupError, TypeError, AttributeError):
+            models = json.loads((await self._client.fetch("/v1/models")).text)["data"]
+            return any(model.get("parent") for model in models)
+        return False
 
     async def _result(self, row: Row) -> Body:
         try:

@@ -106,6 +106,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case InvalidRequestError(code="model_not_found"):  # An adapter was unloaded while the request waited.
+            return ApiError(404, f"model: {error}", field="model", code=error.code)
         case InvalidRequestError():
             return ApiError(400, str(error), field=error.field, code=error.code)
         case GenerationError():

@@ -56,10 +56,25 @@ def check_limit(field: str, value: int, settings: Settings, setting: str) -> Non
         raise ApiError(400, f"{field} ({value!s:.40}) exceeds {setting.upper()} ({limit})", field=field)
 
 
+def chosen_adapter(worker: Worker, name: str | None) -> str | None:
+    """The adapter that a request's `model` names, or None for the base model."""
+    adapter = worker.adapter_named(name)
+    if adapter is None and not worker.serves(name):
+        raise ApiError(404, f"model: {not_served(worker, name)}", field="model", code="model_not_found")
+    return adapter
+
+
+def not_served(worker: Worker, name: str | None) -> str:
+    adapters = " and the adapters that /v1/models lists" if worker.adapters else ""
+    return f"this worker serves {worker.model_name!r}{adapters}, not {name!r:.100}"
+
+
 def check_model(worker: Worker, name: str | None) -> None:
-    if not worker.serves(name):
-        message = f"model: this worker serves {worker.model_name!r}, not {name!r:.100}"
-        raise ApiError(404, message, field="model", code="model_not_found")
+    """For a route that only the base model serves."""
+    adapter = chosen_adapter(worker, name)
+    if adapter is not None:
+        message = f"model: the adapter {adapter!r} only generates text here; serve it as MODEL_ID for this"
+        raise ApiError(400, message, field="model")
 
 
 def text_as(item: Callable[[str], Any], kind: Any) -> BeforeValidator:
@@ -258,7 +273,9 @@ class GenerationFields(BaseModel):
         check_limit("n", self.n or 1, info.context, "max_n")
         return self
 
-    def job(self, prompts: Sequence[Prompt], caller: Caller, **overrides: Any) -> GenerationRequest:
+    def job(
+        self, prompts: Sequence[Prompt], caller: Caller, adapter: str | None, **overrides: Any
+    ) -> GenerationRequest:
         slot_id = None if self.id_slot == -1 else self.id_slot
         if slot_id is not None:
             caller.require_admin("id_slot")
@@ -270,6 +287,7 @@ class GenerationFields(BaseModel):
             slot_id=slot_id,
             cache_prompt=bool(self.cache_prompt),
             cache_salt=cache_salt_for(self.cache_salt, caller),
+            adapter=adapter,
         )
 
     def _sampling(self) -> dict[str, Any]:

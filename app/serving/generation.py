@@ -32,6 +32,7 @@ class GenerationRequest:
     slot_id: int | None
     cache_prompt: bool
     cache_salt: str | None
+    adapter: str | None = None
 
     @property
     def choices(self) -> int:
@@ -152,7 +153,9 @@ class Generation:
 
     def _prepare(self) -> list[runner.Request]:
         job, params = self._job, self._params_with_defaults()
-        prepare = partial(self.llm.prepare, cache_prompt=job.cache_prompt, cache_salt=job.cache_salt)
+        prepare = partial(
+            self.llm.prepare, cache_prompt=job.cache_prompt, cache_salt=job.cache_salt, adapter=job.adapter
+        )
         requests = []
         for prompt in job.prompts:
             if self._closed.is_set():

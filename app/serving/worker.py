@@ -62,6 +62,7 @@ class Worker:
         self.tokenize_thread = ThreadPoolExecutor(1, "tokenize")
         self.image_tokenize_thread = ThreadPoolExecutor(1, "tokenize-images")
         self.disk_thread = ThreadPoolExecutor(1, "slot-files")
+        self.adapter_thread = ThreadPoolExecutor(1, "adapters")
         self._loading_over = asyncio.Event()
 
     @property
@@ -121,12 +122,19 @@ class Worker:
             engine=engine,
         )
 
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """Their names. While the model loads, those that it will have."""
+        return self.llm.adapters if self.llm else tuple(self.settings.lora_modules or ())
+
     def serves(self, name: str | None) -> bool:
-        """Whether a client that asks for the model `name` means this one."""
-        if ANY_MODEL_NAME in self.settings.served_model_name:
-            return True
-        known = ("", self.model_name, self.settings.model_id, *self.settings.served_model_name)
-        return (name or "").strip().casefold() in map(str.casefold, known)
+        """Whether a client that asks for the model `name` may mean the base model."""
+        return ANY_MODEL_NAME in self.settings.served_model_name or self.settings.names_base_model(name)
+
+    def adapter_named(self, name: str | None) -> str | None:
+        """The adapter that a client means by `name`, in any case."""
+        wanted = (name or "").strip().casefold()
+        return next((adapter for adapter in self.adapters if adapter.casefold() == wanted), None)
 
     @contextlib.asynccontextmanager
     async def admit(self, record: RequestRecord, count: int, slot_id: int | None) -> AsyncIterator[Permit]:
@@ -225,6 +233,7 @@ class Worker:
             self.tokenize_thread,
             self.image_tokenize_thread,
             self.disk_thread,
+            self.adapter_thread,
         ):
             threads.shutdown(wait=False, cancel_futures=True)
         if self.llm and not self.failure:  # a step that never returns would hold up the exit
@@ -272,6 +281,8 @@ def _log_advice(settings: Settings, llm: runner.LLMPipeline) -> None:
         logger.info(message, settings.max_num_seqs, settings.capacity)
     if settings.min_tokens_per_second and "generate" not in llm.info.tasks:
         logger.info("MIN_TOKENS_PER_SECOND has no effect: the model writes no tokens")
+    if settings.enable_lora and not (settings.lora_modules or settings.admin_token):
+        logger.info("ENABLE_LORA has no effect: loading an adapter needs ADMIN_TOKEN")
     if llm.info.sampling_defaults and settings.generation_config == "off":
         advice = ", ".join(f"{name} {value}" for name, value in llm.info.sampling_defaults.items())
         logger.info("The model advises %s; GENERATION_CONFIG=auto makes that the default", advice)

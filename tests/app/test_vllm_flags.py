@@ -66,6 +66,34 @@ def test_their_spelling_sets_our_settings(serve, line, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m/n --enable-lora --lora-modules a=/x 'b=org/y z' --port 1",
+        "--lora-modules=a=/x --lora_modules 'b=org/y z' m/n",
+        """--lora-modules '{"name": "a", "path": "/x", "base_model_name": "m/n"}' 'b=org/y z' m/n""",
+        """m/n --lora-modules '[{"name": "a", "path": "/x"}, {"name": "b", "path": "org/y z"}]'""",
+        """m/n --lora-modules '{"a": "/x", "b": "org/y z"}'""",
+        "m/n --lora-modules 'a=/x b=org/y z'",
+        "m/n --lora-modules 'a=/x, b=org/y z'",
+    ],
+)
+def test_adapters_in_each_spelling(serve, line):
+    settings, _ = serve(line)
+    assert (settings.model_id, settings.lora_modules) == ("m/n", {"a": "/x", "b": "org/y z"})
+
+
+def test_adapters_need_names_of_their_own_and_get_spare_room_only_with_an_admin(serve):
+    for mistake in ("/x", "a=", """'{"name": "a"}'""", "'[1]'"):
+        assert "should be name=path" in serve(f"--lora-modules {mistake}")
+    assert "a name of its own" in serve("--lora-modules a=/x A=/y")
+    assert "stands for the base model" in serve("m/n --lora-modules m/n=/x")
+    line = "--enable-lora --max-loras 2 --max-cpu-loras 6 --max-lora-rank 64"
+    options = serve(f"{line} --admin-token t")[0].load_options()
+    assert [options[name] for name in ("enable_lora", "max_loras", "max_lora_rank")] == [True, 6, 64]
+    assert not serve(line)[0].load_options()["enable_lora"]
+
+
 def test_rope_scaling_joins_the_other_overrides(serve):
     settings, _ = serve("""--hf-overrides '{"sliding_window": 8}' --rope-scaling '{"factor": 4}'""")
     assert settings.load_options()["hf_overrides"] == {"sliding_window": 8, "rope_scaling": {"factor": 4}}

@@ -8,6 +8,7 @@ from app.http.auth import Authenticated
 from app.http.body import Body, read_body
 from app.http.errors import ApiError, documented, stream_errors
 from app.http.openapi import request_body, streamed
+from app.routes.fields import not_served
 from app.routes.livepeer.formats import FormFormat, JsonFormat
 from app.routes.livepeer.schemas import LLMForm, LLMFormResponse, LLMRequest, LLMResponse, StreamFlag
 from app.serving.responses import GenerationResponse, WireFormat
@@ -35,7 +36,9 @@ async def llm(request: Request, worker: CurrentWorker, caller: Authenticated) ->
     if worker.settings.serves_gateway:
         stream_errors(request, partial(_mistake_as_stream, body, wire))
     asked = await body.as_form(LLMForm) if body.is_form else await body.as_json(LLMRequest)
-    _check_model(worker, asked)
+    adapter = _chosen_adapter(worker, asked)
+    if adapter and not body.is_form:
+        wire = JsonFormat(adapter)
     budget = asked.thinking_token_budget
     effort = worker.settings.reasoning_effort
     # A gateway drops reasoning, so a reply that only thinks would be paid for and empty.
@@ -43,18 +46,19 @@ async def llm(request: Request, worker: CurrentWorker, caller: Authenticated) ->
         effort = "none"
     if budget is None:
         budget = (asked.max_tokens or 0) // 2
-    job = asked.job([asked.chat(asked.messages, effort)], caller, thinking_token_budget=budget)
+    job = asked.job([asked.chat(asked.messages, effort)], caller, adapter, thinking_token_budget=budget)
     if job.choices > 1 and (job.stream or body.is_form):
         message = "n: a stream or a form on /llm has one choice; use /v1/chat/completions for more"
         raise ApiError(400, message, field="n")
     return GenerationResponse(worker, job, lambda _: wire)
 
 
-def _check_model(worker: Worker, asked: LLMForm | LLMRequest) -> None:
+def _chosen_adapter(worker: Worker, asked: LLMForm | LLMRequest) -> str | None:
     field, name = ("model_id", asked.model_id) if isinstance(asked, LLMForm) else ("model", asked.model)
-    if not worker.serves(name):
-        message = f"{field}: this worker serves {worker.model_name!r}, not {name!r:.100}"
-        raise ApiError(400, message, field=field)
+    adapter = worker.adapter_named(name)
+    if adapter is None and not worker.serves(name):
+        raise ApiError(400, f"{field}: {not_served(worker, name)}", field=field)
+    return adapter
 
 
 async def _mistake_as_stream(body: Body, wire: WireFormat, error: ApiError) -> bytes | None:

@@ -8,7 +8,7 @@ from app.http.auth import Authenticated, authenticate
 from app.http.body import read_body
 from app.http.errors import ApiError, OpenAIError, documented
 from app.http.openapi import request_body, streamed
-from app.routes.fields import check_limit, check_model
+from app.routes.fields import check_limit, chosen_adapter
 from app.routes.openai.formats import ChatFormat, TextFormat
 from app.routes.openai.schemas import (
     ChatCompletion,
@@ -44,7 +44,7 @@ async def chat_completion(request: Request, worker: CurrentWorker, caller: Authe
     """Reply to a conversation, through the model's chat template."""
     body = await read_body(request, worker.settings, images=worker.room_for_images)
     asked = await body.as_json(ChatRequest)
-    check_model(worker, asked.model)
+    adapter = chosen_adapter(worker, asked.model)
     alternatives = asked.top_logprobs or 0
     check_limit("top_logprobs", alternatives, worker.settings, "max_top_logprobs")
     if alternatives and not asked.logprobs:
@@ -52,11 +52,12 @@ async def chat_completion(request: Request, worker: CurrentWorker, caller: Authe
     job = asked.job(
         [asked.conversation(asked.messages, worker.settings)],
         caller,
+        adapter,
         max_tokens=asked.max_completion_tokens or asked.max_tokens,
         logprobs=alternatives if asked.logprobs else None,
         prompt_logprobs=_prompt_logprobs(asked, worker),
     )
-    return GenerationResponse(worker, job, partial(ChatFormat, asked, worker.model_name))
+    return GenerationResponse(worker, job, partial(ChatFormat, asked, adapter or worker.model_name))
 
 
 @router.post(
@@ -70,34 +71,37 @@ async def text_completion(request: Request, worker: CurrentWorker, caller: Authe
     """Continue text or token ids as they are. Each prompt of a list gets `n` choices, in order."""
     body = await read_body(request, worker.settings)
     asked = await body.as_json(CompletionRequest, token_ids=True)
-    check_model(worker, asked.model)
+    adapter = chosen_adapter(worker, asked.model)
     check_limit("prompt", len(asked.prompt), worker.settings, "max_prompts")
     check_limit("logprobs", asked.logprobs or 0, worker.settings, "max_top_logprobs")
     prompt_logprobs = _prompt_logprobs(asked, worker)
     if asked.echo and asked.logprobs is not None:  # the echoed prompt has them too
         prompt_logprobs = max(asked.logprobs, prompt_logprobs or 0)
-    job = asked.job(asked.prompts(), caller, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs)
-    return GenerationResponse(worker, job, partial(TextFormat, asked, worker.model_name))
+    job = asked.job(
+        asked.prompts(), caller, adapter, logprobs=asked.logprobs, prompt_logprobs=prompt_logprobs
+    )
+    return GenerationResponse(worker, job, partial(TextFormat, asked, adapter or worker.model_name))
 
 
 @router.get("/models", operation_id="listModels")
 async def list_models(worker: CurrentWorker) -> ModelList:
-    """The one model that this worker serves, under each of its names."""
+    """The model that this worker serves, under each of its names, and then its adapters."""
     names = dict.fromkeys(worker.settings.listed_model_names or [worker.model_name])
-    return ModelList(data=[_card(worker, name) for name in names])
+    return ModelList(data=[_card(worker, name) for name in (*names, *worker.adapters)])
 
 
 @router.get(
     "/models/{model:path}", operation_id="retrieveModel", responses=documented(404, shape=OpenAIError)
 )
 async def retrieve_model(model: str, worker: CurrentWorker) -> ModelCard:
-    """That model, by its name."""
-    check_model(worker, model)
-    return _card(worker, model if model in worker.settings.listed_model_names else worker.model_name)
+    """One of those, by its name."""
+    base_name = model if model in worker.settings.listed_model_names else worker.model_name
+    return _card(worker, chosen_adapter(worker, model) or base_name)
 
 
 def _card(worker: Worker, name: str) -> ModelCard:
-    card = partial(ModelCard, id=name, created=worker.started_at)
+    parent = worker.model_name if name in worker.adapters else None
+    card = partial(ModelCard, id=name, created=worker.started_at, parent=parent)
     if worker.llm is None:
         return card(max_model_len=None, tasks=None, input_modalities=None)
     info = worker.llm.info

@@ -243,6 +243,7 @@ class ModelCard(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "llm-runner"
+    parent: str | None = Field(description="An adapter's base model.")
     max_model_len: int | None = Field(description="Null while the model loads.")
     tasks: tuple[str, ...] | None = Field(description="Of generate, embed and rerank. Null likewise.")
     input_modalities: tuple[str, ...] | None = Field(description="text, and image if it sees. Null likewise.")

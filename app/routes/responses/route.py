@@ -8,7 +8,7 @@ from app.http.auth import Authenticated
 from app.http.body import read_body
 from app.http.errors import ApiError, OpenAIError, documented, stream_errors
 from app.http.openapi import request_body, streamed
-from app.routes.fields import check_model
+from app.routes.fields import chosen_adapter
 from app.routes.responses.conversation import as_chat
 from app.routes.responses.formats import ResponsesFormat
 from app.routes.responses.schemas import ResponseReply, ResponseRequest
@@ -31,10 +31,10 @@ async def create_response(request: Request, worker: CurrentWorker, caller: Authe
     """Reply to a text, or to a conversation given as items. Nothing is stored."""
     body = await read_body(request, worker.settings, images=worker.room_for_images)
     asked = await body.as_json(ResponseRequest)
-    check_model(worker, asked.model)
+    adapter = chosen_adapter(worker, asked.model)
     chat, tools = as_chat(asked, worker.settings)
-    job = asked.job([chat], caller, max_tokens=asked.max_tokens)
-    wire = ResponsesFormat(asked, tools, worker.model_name)
+    job = asked.job([chat], caller, adapter, max_tokens=asked.max_tokens)
+    wire = ResponsesFormat(asked, tools, adapter or worker.model_name)
     if job.stream and _is_from_codex(request):
         stream_errors(request, partial(_overflow_for_codex, wire))
     return GenerationResponse(worker, job, lambda _: wire)
