@@ -1,0 +1,1 @@
+"""Adapters that PEFT has trained, served beside their base model."""
