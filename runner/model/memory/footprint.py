@@ -26,6 +26,7 @@ class LayerFootprint:
     size: int  # with its experts
     experts: Mapping[str, int]  # the sizes of those that are packed, by module
     caches: tuple[Layer, ...]  # what it keeps between steps, on the paged backend
+    adapter_bytes: int = 0  # the room for LoRA adapters, which is never offloaded
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(self.first.values()) + sum(layer.size for layer in self.layers) + sum(self.last.values())
+        layers = sum(layer.size + layer.adapter_bytes for layer in self.layers)
+        return sum(self.first.values()) + layers + sum(self.last.values())
 
     @property
     def has_experts(self) -> bool:
@@ -79,7 +81,7 @@ def measure_footprint(checkpoint: Checkpoint, packing: Packing, *, may_page: boo
     stack = _layer_stack(skeleton)
     survey = dry_run(skeleton, stack, arithmetic) if may_page and not checkpoint.is_encoder else None
     first, last = _outer_parts(skeleton, stack, sizes)
-    layers = _layer_footprints(skeleton, stack, packing, survey or DryRun())
+    layers = _layer_footprints(checkpoint, stack, packing, survey or DryRun())
     widest = max(_activation_values(layer, config) for layer in skeleton.get_submodule(stack))
     own_cache_values = 0 if checkpoint.is_encoder else _own_cache_values(config, len(layers))
     return Footprint(
@@ -109,7 +111,10 @@ class _Sizes:
         return sum(self._by_id[id(parameter)] for parameter in parameters)
 
 
-def _layer_footprints(skeleton: Any, stack: str, packing: Packing, survey: DryRun) -> list[LayerFootprint]:
+def _layer_footprints(
+    checkpoint: Checkpoint, stack: str, packing: Packing, survey: DryRun
+) -> list[LayerFootprint]:
+    skeleton, room = checkpoint.skeleton, checkpoint.lora_room
     sizes = _Sizes(skeleton, packing)
     footprints = []
     for index, layer in enumerate(skeleton.get_submodule(stack)):
@@ -121,7 +126,8 @@ def _layer_footprints(skeleton: Any, stack: str, packing: Packing, survey: DryRu
         }
         latent_bytes = survey.latent_values.get(index, 0) * packing.target.arithmetic.itemsize
         size = sizes.of(layer.parameters()) + latent_bytes
-        footprints.append(LayerFootprint(name, size, experts, tuple(survey.caches[index])))
+        adapter_bytes = room.values_within(name) * packing.target.arithmetic.itemsize if room else 0
+        footprints.append(LayerFootprint(name, size, experts, tuple(survey.caches[index]), adapter_bytes))
     return footprints
 
 

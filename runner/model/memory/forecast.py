@@ -54,6 +54,7 @@ class Forecast:
             weights[self._held_on(name)] += size
         for layer in footprint.layers:
             weights[self._held_on(layer.name)] += self._size_without_host_experts(layer)
+            weights[self._runs_on(layer.name)] += layer.adapter_bytes
             weights[_CPU] += sum(footprint.host_experts[name] for name in self._host_experts(layer))
         return weights
 

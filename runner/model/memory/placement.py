@@ -112,6 +112,7 @@ class _Dealer:
         }
         self._rooms[first] -= sum(footprint.first.values()) + footprint.tower_bytes
         self._rooms[first] -= max(map(self._weight_bytes, self._offloaded), default=0)
+        self._rooms[first] -= sum(layer.adapter_bytes for layer in self._offloaded)
         self._rooms[last] -= sum(footprint.last.values())
 
         caches = [cache for layer in footprint.layers for cache in layer.caches]
@@ -131,7 +132,7 @@ class _Dealer:
         cards = []
         visiting = 0  # the bytes that `gpu` keeps for experts that are copied to it
         for layer in self._kept:
-            size = self._weight_bytes(layer) + self._cache_bytes(layer, tokens)
+            size = self._weight_bytes(layer) + layer.adapter_bytes + self._cache_bytes(layer, tokens)
             moved = layer.size - self._weight_bytes(layer)
             while later_gpus and left[gpu] < size + max(0, moved - visiting):
                 gpu, *later_gpus = later_gpus

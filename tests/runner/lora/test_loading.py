@@ -10,15 +10,17 @@ import torch
 from safetensors.torch import load_file
 
 from dev.card import Card
-from runner import InvalidRequestError, LLMPipeline, ModelLoadError, Reply, StateError
+from runner import InvalidRequestError, LLMPipeline, LoadOptions, ModelLoadError, Reply, StateError
+from runner.model.local import plan_whole
 from tests.adapters import GREEDY, PROMPT, error
 
+ROOM = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 17}
 SMALL = {"max_num_seqs": 8, "kv_cache_bytes": 2**22, "dtype": "float32"}
 
 
 @pytest.fixture
 def llm(tiny_model):
-    with LLMPipeline(tiny_model, enable_lora=True, max_loras=2, max_lora_rank=17, **SMALL) as llm:
+    with LLMPipeline(tiny_model, **ROOM, **SMALL) as llm:
         yield llm
 
 
@@ -167,3 +169,12 @@ def test_a_step_without_adapters_launches_nothing_more_and_one_with_them_is_one_
         products,
     ]
     assert len(adapted) == len(plain) + 2 * products + 2
+
+
+def test_the_plan_sets_aside_the_room_that_is_then_taken(llm, tiny_llm, tiny_model):
+    room = llm.info.weight_bytes - tiny_llm.info.weight_bytes
+    rank_row = 2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128)  # Q and O; K and V; the MLP
+    assert room == 3 * 2 * 17 * rank_row * 4  # adapters, layers, rank, and bytes
+    plans = (plan_whole(tiny_model, LoadOptions(**options))[1] for options in (ROOM, {}))
+    with_room, without = (plan.forecast.weights.total() for plan in plans)
+    assert with_room - without == room
