@@ -1029,7 +1029,7 @@ paths:
         required: true
       responses:
         '200':
-          description: Successful Response
+          description: It is done.
           content:
             text/plain:
               schema:
@@ -1037,43 +1037,43 @@ paths:
         '400':
           description: The request is invalid or past a limit. The message names the field.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '401':
           description: The bearer token is missing or wrong.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '403':
           description: This needs ADMIN_TOKEN.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '408':
           description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '413':
           description: The body is too large.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '500':
           description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '503':
           description: The worker cannot take this now. Try again after Retry-After seconds.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
       security:
@@ -1096,7 +1096,7 @@ paths:
         required: true
       responses:
         '200':
-          description: Successful Response
+          description: It is done.
           content:
             text/plain:
               schema:
@@ -1104,49 +1104,49 @@ paths:
         '400':
           description: The request is invalid or past a limit. The message names the field.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '401':
           description: The bearer token is missing or wrong.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '403':
           description: This needs ADMIN_TOKEN.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '408':
           description: The body did not arrive within RECEIVE_TIMEOUT_SECONDS.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '413':
           description: The body is too large.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '500':
           description: The worker failed; or it is full, and OVERLOAD_STATUS is 500.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '503':
           description: The worker cannot take this now. Try again after Retry-After seconds.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
         '404':
           description: There is no such model.
           content:
-            text/plain:
+            application/json:
               schema:
                 $ref: '#/components/schemas/OpenAIError'
       security:

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -15,11 +16,15 @@ from app.http.openapi import request_body
 from app.routes.fields import example
 from app.serving.worker import CurrentWorker
 
+_DONE: dict[int | str, dict[str, Any]] = {
+    200: {"description": "It is done.", "content": {"text/plain": {"schema": {"type": "string"}}}}
+}
+
 router = APIRouter(
     prefix="/v1",
     tags=["Adapters"],
-    default_response_class=PlainTextResponse,
-    responses=documented(400, 401, 403, 408, 413, 500, 503, shape=OpenAIError),
+    default_response_class=Response,
+    responses=_DONE | documented(400, 401, 403, 408, 413, 500, 503, shape=OpenAIError),
 )
 
 

@@ -2,6 +2,8 @@
 
 ADMIN_TOKEN=fuzz SLOT_SAVE_PATH=/tmp/slots llm-runner serve MODEL --max-model-len 96 &
 python dev/checks/fuzz.py --token fuzz --examples 1000
+
+Give it no room for adapters, or it would ask the hub for each random `lora_path`.
 """
 
 import argparse

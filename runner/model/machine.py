@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from runner.checkpoint.contents import Finder
-from runner.checkpoint.hub.download import find_local, preview_model
+from runner.checkpoint.hub.download import Finder, find_local, preview_model
 from runner.checkpoint.pretrained import quiet_libraries
 from runner.errors import ModelLoadError, RunnerError, summary
 from runner.model.backends import native_attention

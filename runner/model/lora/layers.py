@@ -12,7 +12,7 @@ from runner.kernels.lora import LoraKernel, LoraStack, adapter_routes
 from runner.kernels.matrix import Routes
 
 
-class Part(NamedTuple):
+class StackPart(NamedTuple):
     """Where one layer's matrices are. Merged layers share a stack."""
 
     stack: LoraStack
@@ -25,7 +25,7 @@ class LoraLayers:
 
     room: LoraRoom
     skeleton: Any  # that adapters are matched against
-    parts: dict[str, Part]  # by layer; one that is missing cannot take adapters
+    parts: dict[str, StackPart]  # by layer; one that is missing cannot take adapters
 
     @property
     def stacks(self) -> set[LoraStack]:

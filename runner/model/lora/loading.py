@@ -17,7 +17,7 @@ from runner.kernels.lora import LoraStack, ReferenceLora
 from runner.model.backends import PagedBackend
 from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.lora.checks import choose_lora_kernel, lora_kernel_name
-from runner.model.lora.layers import AdaptedProduct, LoraLayers, Part, StepRoutes
+from runner.model.lora.layers import AdaptedProduct, LoraLayers, StackPart, StepRoutes
 from runner.model.probe import spread
 from runner.model.resources import size_text
 from runner.model.swaps.decoder import FusedLayers
@@ -45,7 +45,7 @@ class LoraLoading:
         assert checkpoint.lora_room is not None
         self._skeleton, self._room, self._options = checkpoint.skeleton, checkpoint.lora_room, options
         self._names = {model.get_submodule(name): name for name in self._room.layers}
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, StackPart] = {}
 
     def attach(self, tuned: TunedModel) -> TunedModel:
         """A model on the fallback path stays as it is, since its steps say nothing of adapters."""
@@ -117,7 +117,7 @@ class LoraLoading:
                 widths = merged.widths if merged else [shape.outputs]
                 stacks[product] = self._stack(shape.inputs, widths, results)
             number = merged.layers.index(layer) if merged else 0
-            self._parts[self._names[layer]] = Part(stacks[product], number)
+            self._parts[self._names[layer]] = StackPart(stacks[product], number)
         return stacks
 
     def _stack_fused_layers(self, fused: FusedLayers) -> dict[Any, LoraStack]:
@@ -128,7 +128,7 @@ class LoraLoading:
             if matrix in matrices:
                 shape = self._shape(layer)
                 stacks[matrix] = self._stack(shape.inputs, [shape.outputs], _Results(_CPU, torch.float32))
-                self._parts[name] = Part(stacks[matrix], 0)
+                self._parts[name] = StackPart(stacks[matrix], 0)
         return stacks
 
     def _shape(self, layer: nn.Module) -> LayerShape:

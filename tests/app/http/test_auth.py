@@ -11,6 +11,7 @@ PUBLIC = {
     *("/", "/docs", "/openapi.json", "/health", "/ready", "/capacity", "/status", "/version", "/metrics"),
     *("/hardware/info", "/hardware/stats"),
 }
+ADMIN_ONLY = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
 ROUTES = [
     (method, route.path)
     for route in iter_route_contexts(create_app(Settings.model_construct()).routes)
@@ -39,7 +40,8 @@ def test_every_route_is_guarded_or_known_to_be_public(guarded, method, path):
     for headers in ({}, bearer("pässwor"), bearer("password"), {"Authorization": "Basic boss"}):
         response = send(headers)
         assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
-    assert all(send(bearer(token)).status_code in (200, 400, 404) for token in ("pässword", "boss"))
+    assert send(bearer("boss")).status_code in (200, 400, 404)
+    assert send(bearer("pässword")).status_code in ((403,) if path in ADMIN_ONLY else (200, 400, 404))
 
 
 def test_clients_token_does_not_reach_the_slots(guarded):
