@@ -92,6 +92,9 @@ def _cases(gpus: Sequence[int]) -> Iterator[tuple[str, ModelShape, dict[str, Any
         yield f"{name} int8 cache", _DENSE, pinned | {"kv_cache_dtype": "int8"}
         yield f"{name} experts", _MIXTURE, pinned
         yield f"{name} int4 experts", _MIXTURE, pinned | {"quantization": "int4"}
+        if place != "cpu":
+            in_host_memory = {"": place, "model.layers.1.mlp.experts": "cpu"}
+            yield f"{name} host experts", _MIXTURE, {"device_map": in_host_memory, "quantization": "int4"}
     if len(gpus) > 1:
         shape = replace(_DENSE, layers=2 * len(gpus))
         yield f"{len(gpus)} cards", shape, {"max_memory": dict.fromkeys(gpus, 2**30)}

@@ -21,10 +21,10 @@ _GROUP = 128
 _SPREAD = 0.02
 # Wider embeddings keep tokens apart, and a wider output layer makes top-p keep few, as in a trained model.
 _SPREADS = {"model.embed_tokens.weight": 0.1, "lm_head.weight": 0.06}
-_AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
 
 
-def _config(
+def decoder_config(
     model_type: str, layers: int, hidden: int, heads: int, kv_heads: int, **others: Any
 ) -> dict[str, Any]:
     return {
@@ -39,27 +39,29 @@ def _config(
     }
 
 
-_LLAMA = _config("llama", 32, 4096, 32, 8, intermediate_size=14_336, vocab_size=128_256)
+_LLAMA = decoder_config("llama", 32, 4096, 32, 8, intermediate_size=14_336, vocab_size=128_256)
 _EXPERTS = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
-_MIXTURE = _config("qwen3_moe", 48, 2048, 32, 4, head_dim=128, vocab_size=151_936, **_EXPERTS)
-_HYBRID = _config("qwen3_5_text", 32, 2560, 16, 4, head_dim=256, intermediate_size=9216, vocab_size=248_320)
+_MIXTURE = decoder_config("qwen3_moe", 48, 2048, 32, 4, head_dim=128, vocab_size=151_936, **_EXPERTS)
+_HYBRID = decoder_config(
+    "qwen3_5_text", 32, 2560, 16, 4, head_dim=256, intermediate_size=9216, vocab_size=248_320
+)
 _SMALL = {"head_dim": 64, "vocab_size": 49_152, "tie_word_embeddings": True}
-_GEMMA = _config("gemma3_text", 6, 64, 2, 2, intermediate_size=64, sliding_window=1024, **_SMALL)
+_GEMMA = decoder_config("gemma3_text", 6, 64, 2, 2, intermediate_size=64, sliding_window=1024, **_SMALL)
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": _LLAMA,
-    "llama-8b-awq": _LLAMA | {"quantization_config": _AWQ},
-    "qwen3-30b-a3b-awq": _MIXTURE | {"quantization_config": _AWQ | {"modules_to_not_convert": ["mlp.gate"]}},
+    "llama-8b-awq": _LLAMA | {"quantization_config": AWQ},
+    "qwen3-30b-a3b-awq": _MIXTURE | {"quantization_config": AWQ | {"modules_to_not_convert": ["mlp.gate"]}},
     "qwen3.5-4b": _HYBRID
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": True},
     # These two read no more weights for a token than SmolLM2-135M does.
-    "small-hybrid": _config("qwen3_5_text", 24, 512, 8, 2, intermediate_size=1792, **_SMALL)
+    "small-hybrid": decoder_config("qwen3_5_text", 24, 512, 8, 2, intermediate_size=1792, **_SMALL)
     | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
-    "small-mixture": _config("qwen3_moe", 16, 512, 8, 2, **_SMALL)
+    "small-mixture": decoder_config("qwen3_moe", 16, 512, 8, 2, **_SMALL)
     | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384},
     "windows": _GEMMA | {"layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
     "no-windows": _GEMMA | {"layer_types": ["full_attention"] * 6},
@@ -97,7 +99,7 @@ def write_model(shape: dict[str, Any], folder: Path) -> None:
 
     torch.manual_seed(0)
     files: dict[str, str] = {}
-    layers = groupby(_stored_shapes(model), key=lambda entry: entry[0].split(".")[:3])
+    layers = groupby(stored_shapes(model), key=lambda entry: entry[0].split(".")[:3])
     for number, (_, entries) in enumerate(layers):
         tensors: dict[str, Tensor] = {}
         for name, sizes in entries:
@@ -112,7 +114,7 @@ def write_model(shape: dict[str, Any], folder: Path) -> None:
     config.save_pretrained(folder)  # last, so that it marks a whole model
 
 
-def _stored_shapes(model: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+def stored_shapes(model: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
     """As files have them: transformers stacks a layer's experts, and joins their gates and up projections."""
     for name, parameter in model.named_parameters():
         module, _, last = name.rpartition(".")

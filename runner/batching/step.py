@@ -151,6 +151,8 @@ class Batcher:
         device = self._timer.device
         if device is None or device.type != "cuda" or self._scheduler.ran_proposer:
             return False
+        if self._executor.meter.waits_for_host:
+            return False  # The next launch would hold this step's tokens back until it had nearly ended.
         return step.ids is not None or not step.sampled
 
     def _add_placeholders(self, step: LaunchedStep) -> None:

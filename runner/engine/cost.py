@@ -22,6 +22,7 @@ class Work(NamedTuple):
     context: float = 0  # cached positions read
     pairs: float = 0  # query and key pairs
     eager: float = 0  # launching from Python a step that no graph covers
+    host_experts: float = 0  # the seconds that experts in host memory took for such a step, at load
 
 
 def attention_pairs(start: int, width: int) -> float:
@@ -36,6 +37,7 @@ class Meter:
     least_chunk = 8  # prompt tokens that a step takes whatever they cost, where no speed is promised
     least_prefill_seconds = 0.0  # and the time that prompts may then add to a step, however short it is
     splits_prompts = True  # False for an encoder, which must see a text whole
+    waits_for_host = False  # True where the CPU computes part of a GPU's step, which cannot then run ahead
 
     def step(self, spans: Sequence[Span]) -> Work:
         outputs = tokens = context = pairs = 0.0

@@ -55,6 +55,8 @@ class Pacer:
         """The rows that cost as much as reading the weights. Past them a draft is as dear as a token."""
         rates, (fewest, most) = self.cost.rates, _DRAFT_ROWS
         row = rates.tokens + rates.outputs
+        if rates.host_experts:  # Each row reads experts of its own.
+            row += rates.host_experts * self.meter.chunk(0, 1, beside=1).host_experts
         return most if row * most <= rates.steps else max(fewest, math.ceil(rates.steps / row))
 
 

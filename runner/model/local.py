@@ -21,7 +21,10 @@ from runner.model.encoder.loading import serve_encoder
 from runner.model.graphs.buckets import Buckets, GraphLimits
 from runner.model.graphs.executor import GraphExecutor
 from runner.model.graphs.recording import GRAPHS, graph_limits
+from runner.model.host_experts.meter import HostExpertsMeter
+from runner.model.host_experts.tuning import host_kernel_names, tune_host_experts
 from runner.model.interface import Executor, ServedModel
+from runner.model.layers.host_experts import most_cpu_tokens
 from runner.model.layers.packer import Packer
 from runner.model.lora.loading import LoraLoading
 from runner.model.memory.budgets import describe_budgets
@@ -100,7 +103,7 @@ def load_planned(
     torch.set_num_threads(threads)
     logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
     account = GpuAccount(load_plan.budgets)
-    network = load_network(checkpoint, load_plan.packing, load_plan.device_map)
+    network = load_network(checkpoint, load_plan.packing, load_plan.device_map, load_plan.host_experts)
     if checkpoint.is_encoder:
         encoder = serve_encoder(model, network, checkpoint, load_plan, options, threads)
         _log_summary(encoder.info, load_plan.context, options)
@@ -118,6 +121,7 @@ def load_planned(
     top_filter = choose_top_filter(account.gpus, tuned.probe.vocab_size, options)
 
     limits = step_limits(options, on_gpu=bool(account.gpus))
+    expert_times = tune_host_experts(network, load_plan.precision.arithmetic, limits)
     layout, graphs = _fit_cache(tuned, load_plan, options, limits, account, vision)
     tuned, layout, graphs = peers.settle(tuned, layout, graphs)
     with exact_products():
@@ -125,8 +129,10 @@ def load_planned(
     sequences = min(limits.sequences, layout.seats or limits.sequences)
     context = layout.longest(load_plan.context)
     executor = tuned.executor(layout, Buckets(graphs, sequences, context) if graphs else None)
+    if expert_times:
+        executor.meter = HostExpertsMeter(executor.meter, expert_times, limits.tokens)
 
-    kernels = list(tuned.kernels)
+    kernels = [*tuned.kernels, *host_kernel_names(expert_times, limits)]
     if top_filter is not reference_top_filter:
         kernels.append(TRITON_TOP_FILTER)
     if isinstance(executor, GraphExecutor):
@@ -223,7 +229,8 @@ def _rehearse(
         plan = largest_plan(limits, context, small)
         if backend.uses_triton:
             eager = backend.executor(tuned.model, small, tuned.threads)
-            graphs = graph_limits(eager, limits.tokens, context, account.rooms())
+            step_tokens = min(limits.tokens, most_cpu_tokens(tuned.model))  # No graph copies experts.
+            graphs = graph_limits(eager, step_tokens, context, account.rooms())
             del eager  # or its cache would count as held
     else:
         plan = largest_plan(limits, min(context, limits.tokens), small, resumes=False)

@@ -18,6 +18,7 @@ from runner.kernels.weights import Weights
 _SLICE_ROWS = 1024  # Compare this many at a time, so that temporary copies stay small.
 _MOST_SPAN = 64  # A span is a run of inputs that are rounded to bytes with one scale.
 _ALIGNMENT = 64  # bytes
+_CHUNK_BYTES = 32 * 2**20
 
 
 class Format(IntEnum):
@@ -35,7 +36,7 @@ class Format(IntEnum):
     TABLE4 = 9
 
 
-_PLAIN = {Format.BFLOAT16: torch.bfloat16, Format.FLOAT16: torch.float16, Format.FLOAT32: torch.float32}
+PLAIN_TYPES = {Format.BFLOAT16: torch.bfloat16, Format.FLOAT16: torch.float16, Format.FLOAT32: torch.float32}
 _CODE_BITS = {
     Format.CODES2: 2,
     Format.CODES3: 3,
@@ -63,8 +64,8 @@ class PanelLayout:
         weights = stack[0]
         form = _format(stack)
         group = span = 0
-        if form in _PLAIN:
-            row_bytes = weights.inputs * _PLAIN[form].itemsize
+        if form in PLAIN_TYPES:
+            row_bytes = weights.inputs * PLAIN_TYPES[form].itemsize
         else:
             span = _span(weights)
             group = _round_up(weights.group, span)
@@ -77,7 +78,7 @@ class PanelLayout:
         sizes = {"panels": _round_up(weights.outputs, panel_rows) * row_bytes}
         if weights.bias is not None:
             sizes["bias"] = 4 * strip_rows
-        if form not in _PLAIN:
+        if form not in PLAIN_TYPES:
             sizes["factors"] = 4 * strip_rows
         if weights.order is not None:
             sizes["order"] = 4 * weights.inputs
@@ -98,7 +99,8 @@ class PackedMatrix:
         self.library = library
         self.count = len(stack)
         self.outputs, self.inputs = stack[0].values.shape
-        layout = PanelLayout.of(library, stack)
+        self.outline = stack[0].to("meta")
+        self.layout = layout = PanelLayout.of(library, stack)
         self.format = layout.format
         self.memory = arena.take(self.count * layout.size)
         self.stack = (abi.MatrixStruct * self.count)()
@@ -152,13 +154,18 @@ def exact_products(library: abi.Library) -> Iterator[None]:
         library.set_exact(before)
 
 
+def chunk_bytes(count: int, matrix_bytes: int) -> int:
+    """How much of a stack of `count` experts is copied to a card at a time: one or more whole matrices."""
+    return min(count, max(1, _CHUNK_BYTES // matrix_bytes)) * matrix_bytes
+
+
 def _format(stack: Sequence[Weights]) -> Format:
     first = stack[0]
     if first.levels is not None:
         return Format.TABLE4
     if first.scales is not None:
         return next(form for form, bits in _CODE_BITS.items() if first.bits <= bits)
-    return next(form for form, dtype in _PLAIN.items() if all(_fits(it.values, dtype) for it in stack))
+    return next(form for form, dtype in PLAIN_TYPES.items() if all(_fits(it.values, dtype) for it in stack))
 
 
 def _fits(values: Tensor, dtype: torch.dtype) -> bool:
@@ -197,8 +204,8 @@ def _pack(library: abi.Library, weights: Weights, memory: Tensor, layout: PanelL
 
     if weights.bias is not None:
         write("bias", weights.bias.detach().float())
-    if layout.format in _PLAIN:
-        _write_panels(library, matrix, weights.values.to(_PLAIN[layout.format]))
+    if layout.format in PLAIN_TYPES:
+        _write_panels(library, matrix, weights.values.to(PLAIN_TYPES[layout.format]))
         return matrix
 
     matrix.centre = 2 ** (weights.bits - 1)

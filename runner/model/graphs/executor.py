@@ -13,6 +13,7 @@ from runner.model.graphs.buckets import Buckets, GraphMeter
 from runner.model.interface import StepOutput
 from runner.model.paged.collator import Collator, StepShape
 from runner.model.paged.executor import PagedExecutor, callers_output
+from runner.model.passes import computing
 
 _MOST_DRAWN = 4096  # ids that one step may leave for the next
 
@@ -47,11 +48,12 @@ class GraphExecutor(PagedExecutor):
         return self.replay(bucket, plan.spans, drawn)
 
     def replay(self, bucket: StepShape, spans: Sequence[Span], drawn: Tensor | None = None) -> StepOutput:
-        with torch.inference_mode():
+        with computing(self.threads):
             self._fixed_inputs.write(spans, bucket)
             if drawn is not None:
                 self._drawn[: len(drawn)] = drawn
-            self._graphs[bucket, has_adapters(spans)]()
+            graph = self._graphs[bucket, has_adapters(spans)]
+            graph(real_tokens=sum(span.width for span in spans))
         return callers_output(self._fixed_output, spans, copy=True)
 
     def close(self) -> None:

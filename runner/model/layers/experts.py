@@ -22,7 +22,7 @@ def expert_projections(module: nn.Module) -> tuple[str, str] | None:
     held = dict(module.named_parameters(recurse=False))
     if not all(name in held and held[name].ndim == 3 for name in (up, "down_proj")):
         return None
-    if _has_interface(module) or _takes_all_tokens(module):
+    if is_given_routes(module) or _takes_all_tokens(module):
         return up, "down_proj"
     return None
 
@@ -37,7 +37,7 @@ def expert_weights(module: nn.Module, tensor: Tensor, bias: Tensor | None = None
 
 def packed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
     """What to put in the place of `module`. The matrices hold the biases too, and `up` the gates."""
-    if not _has_interface(module):
+    if not is_given_routes(module):
         return _ExpertsOverAllTokens(up, down, module.act_fn)
     packed = copy.copy(module)
     packed._modules = module._modules | {"up": PackedModule(up), "down": PackedModule(down)}
@@ -50,9 +50,21 @@ def packed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
     return cast(nn.Module, packed)
 
 
+def routed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
+    """As `packed_experts`, but the result is given routes even if `module` is not."""
+    if is_given_routes(module):
+        return packed_experts(module, up, down)
+    return _GatedExperts(up, down, module.act_fn)
+
+
+def is_given_routes(module: nn.Module) -> bool:
+    """Whether these experts have transformers' interface: hidden states, choices and their weights."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
 def has_packed_experts(module: nn.Module) -> bool:
     """Whether it is what `packed_experts` made of a module that is given routes."""
-    return _has_interface(module) and isinstance(getattr(module, "up", None), PackedModule)
+    return is_given_routes(module) and isinstance(getattr(module, "up", None), PackedModule)
 
 
 def run_experts(module: Any, hidden: Tensor, routes: Routes) -> Tensor:
@@ -73,25 +85,33 @@ def _forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Te
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
 
 
-class _ExpertsOverAllTokens(nn.Module):
-    """As in Llama 4, each expert is given every token, scaled by its score. Rows of zeros are skipped."""
+class _GatedExperts(nn.Module):
+    """Llama 4's arithmetic, with the usual interface."""
+
+    has_gate = True
 
     def __init__(self, up: Matrix, down: Matrix, activation: nn.Module) -> None:
         super().__init__()
         self.up, self.down, self.act_fn = PackedModule(up), PackedModule(down), activation
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, *routing: Tensor) -> Tensor:
+        return _forward(self, hidden, *routing)
+
+    def _apply_gate(self, products: Tensor) -> Tensor:
+        gate, up = products.chunk(2, dim=-1)
+        gated: Tensor = up * self.act_fn(gate)
+        return gated
+
+
+class _ExpertsOverAllTokens(_GatedExperts):
+    """As in Llama 4, each expert is given every token, scaled by its score. Rows of zeros are skipped."""
+
+    def forward(self, hidden: Tensor, *_: Tensor) -> Tensor:
         count = self.up.matrix.count
         is_routed = hidden.any(dim=-1).view(count, -1)  # [experts, tokens]
         experts = torch.arange(count, device=hidden.device)[:, None]
         choices = experts.where(is_routed, count)
-        routes = Routes(choices.view(-1, 1), count)
-        gate, up = self.up.matrix.multiply_routed(hidden, routes).chunk(2, dim=-1)
-        return self.down.matrix.multiply_routed(up * self.act_fn(gate), routes)
-
-
-def _has_interface(module: nn.Module) -> bool:
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+        return run_experts(self, hidden, Routes(choices.view(-1, 1), count))
 
 
 def _takes_all_tokens(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from runner.checkpoint.contents import Checkpoint
+from runner.kernels.cpu.matrix import chunk_bytes
 from runner.model.layers.experts import expert_projections
 from runner.model.memory.dry_run import DryRun, dry_run
 from runner.model.paged.layers import AttentionLayer, Layer
@@ -44,6 +45,7 @@ class Footprint:
     own_cache_bytes: int  # for a token in all layers of the model's own cache, by its configuration
     tower_bytes: int = 0  # a vision tower's weights and activations, on the first device
     host_experts: Mapping[str, int] = field(default_factory=dict)  # sizes in the CPU's form, by module
+    chunk_bytes: int = 0  # of those, that a card holds on their way into its own form
 
     @property
     def weight_bytes(self) -> int:
@@ -51,8 +53,18 @@ class Footprint:
         return sum(self.first.values()) + layers + sum(self.last.values())
 
     @property
-    def has_experts(self) -> bool:
-        return any(layer.experts for layer in self.layers)
+    def experts(self) -> list[str]:
+        return [name for layer in self.layers for name in layer.experts]
+
+    def with_host_experts(self, on_cpu: Packing) -> "Footprint":
+        """`on_cpu` is the same model's packing for the CPU's kernels."""
+        sizes, chunks = {}, []
+        for name in self.experts:
+            sizes[name] = sum(on_cpu.sizes[matrix] for matrix in on_cpu.modules[name])
+            for matrix in on_cpu.modules[name]:
+                count = on_cpu.matrices[matrix].shape.count
+                chunks.append(chunk_bytes(count, on_cpu.sizes[matrix] // count))
+        return replace(self, host_experts=sizes, chunk_bytes=max(chunks))
 
     def with_kv_heads_split(self, ranks: int) -> "Footprint":
         """For a tensor-parallel rank, which caches only its own heads."""

@@ -45,6 +45,11 @@ class Forecast:
         is_encoder = self.footprint.head is None
         return step_limits(self.options, on_gpu=bool(gpus_of(self.budgets)), is_encoder=is_encoder)
 
+    @property
+    def host_experts(self) -> list[str]:
+        """The modules that the CPU's kernels will compute."""
+        return [name for layer in self.footprint.layers for name in self._host_experts(layer)]
+
     @cached_property
     def weights(self) -> Counter[torch.device]:
         """The bytes that each device holds."""
@@ -131,7 +136,8 @@ class Forecast:
             if self._held_on(layer.name) == _CPU:
                 offloaded = max(offloaded, self._size_without_host_experts(layer))
             for name in self._host_experts(layer):
-                experts = max(experts, layer.experts[name], self.footprint.host_experts[name])
+                size = max(layer.experts[name], self.footprint.host_experts[name])
+                experts = max(experts, size + self.footprint.chunk_bytes)
         return offloaded + experts
 
     @property

@@ -34,6 +34,7 @@ from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
+_MIXTURE_CONTEXT = 32_000  # that experts in host memory make room for, unless MAX_MODEL_LEN is set
 _AMPLE_TOKENS = 64_000  # a cache that is not worth another card to enlarge
 
 
@@ -67,6 +68,18 @@ class LoadPlan:
         return self.forecast.context
 
     @property
+    def host_experts(self) -> list[str]:
+        return self.forecast.host_experts
+
+    @property
+    def offloaded(self) -> list[str]:
+        """The parts that are copied to a GPU at every step."""
+        if not gpus_of(self.budgets):
+            return []
+        off_gpus = {name for name, device in self.device_map.items() if device in ("cpu", "disk")}
+        return sorted(off_gpus.difference(self.host_experts))
+
+    @property
     def shares(self) -> dict[str, str]:
         """What each device holds, in words."""
         return describe_map(self.device_map, self.footprint)
@@ -89,6 +102,7 @@ def plan_load(checkpoint: Checkpoint, options: LoadOptions, reserved: Budgets | 
     context = context_length(checkpoint, options.max_model_len)
     load_plan = _plan_with_tower(checkpoint, options, context, offered, reserved)
     _log_unused_gpus(load_plan, options, offered, reserved or {})
+    _log_host_experts(load_plan)
     _warn_of_offloading(load_plan)
     return load_plan
 
@@ -132,14 +146,14 @@ def _plan(
 
     forecast: Forecast | None
     if options.device_map:
-        forecast = placer.forecast(options.device_map)
+        forecast = _place_as_given(checkpoint, target, placer, options.device_map)
     elif not gpus:
         forecast = _place_on_cpu(placer)
     else:
         fewest = _fewest_gpus(placer)
         if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
             return _plan(checkpoint, options, context, fewest, reserved, tower_bytes)
-        placer = _tightened_if_needed(placer, _least_cache(footprint, context), reserved)
+        placer = _prepared_for_gpus(checkpoint, target, placer, reserved)
         forecast = _place_on_gpus(placer)
     if forecast is None:
         raise _too_large(placer, precision)
@@ -201,18 +215,48 @@ def _fewest_gpus(placer: Placer) -> Budgets:
     return placer.fewest_gpus(ample, at_least)
 
 
-def _tightened_if_needed(placer: Placer, goal: CacheGoal, reserved: Budgets | None) -> Placer:
+def _place_as_given(
+    checkpoint: Checkpoint, target: PackingTarget, placer: Placer, device_map: DeviceMap
+) -> Forecast:
+    """Experts with an entry of their own for the CPU are computed there."""
+    if gpus_of(placer.budgets) and any(device_map.get(name) == "cpu" for name in placer.footprint.experts):
+        placer = _with_movable_experts(checkpoint, target, placer)
+    return placer.forecast(device_map)
+
+
+def _prepared_for_gpus(
+    checkpoint: Checkpoint, target: PackingTarget, placer: Placer, reserved: Budgets | None
+) -> Placer:
     """Before weights stay in host memory, the cards are filled, unless the operator has set their budgets."""
-    if placer.options.max_memory or placer.whole().holds(goal):
+    needed = _cache_to_stay_whole(placer)
+    if not placer.options.max_memory and not placer.whole().holds(needed):
+        placer = replace(placer, budgets=memory_budgets(placer.options, TIGHT_SHARE, reserved))
+    if placer.footprint.experts and not placer.whole().holds(needed):
+        placer = _with_movable_experts(checkpoint, target, placer)
+    return placer
+
+
+def _cache_to_stay_whole(placer: Placer) -> CacheGoal:
+    if placer.footprint.experts and placer.options.max_model_len:
+        return CacheGoal(placer.context)
+    return _least_cache(placer.footprint, placer.context)
+
+
+def _with_movable_experts(checkpoint: Checkpoint, target: PackingTarget, placer: Placer) -> Placer:
+    """Without the CPU's kernels none can move, since torch would take longer than copying them does."""
+    if native_attention("cpu", placer.options) is None:
         return placer
-    return replace(placer, budgets=memory_budgets(placer.options, TIGHT_SHARE, reserved))
+    on_cpu = plan_packing(checkpoint, replace(target, device="cpu", arithmetic=torch.float32))
+    return replace(placer, footprint=placer.footprint.with_host_experts(on_cpu))
 
 
 def _place_on_gpus(placer: Placer) -> Forecast | None:
+    """Experts leave the GPUs before whole layers do."""
+    wanted = placer.context if placer.options.max_model_len else min(placer.context, _MIXTURE_CONTEXT)
+    placed = placer.with_host_experts(CacheGoal(wanted))
     least = _least_cache(placer.footprint, placer.context)
-    whole = placer.whole()
-    if whole.holds(least):
-        return whole
+    if placed.holds(least):
+        return placed
     return placer.with_offloaded_layers(least._replace(has_margin=True))
 
 
@@ -246,13 +290,28 @@ def _log_unused_gpus(load_plan: LoadPlan, options: LoadOptions, offered: Budgets
         )
 
 
+def _log_host_experts(load_plan: LoadPlan) -> None:
+    sizes = [load_plan.footprint.host_experts[name] for name in load_plan.host_experts]
+    if not sizes:
+        return
+    cure = "A lower MAX_MODEL_LEN"
+    if load_plan.footprint.is_paged and not load_plan.forecast.options.quantises_cache:
+        cure += " or KV_CACHE_DTYPE=int8"
+    logger.info(
+        "Leaving %d layers' experts (%s) in host memory, for a context of about %s tokens. "
+        "%s keeps more on the GPUs, which is faster",
+        len(sizes),
+        size_text(sum(sizes)),
+        f"{load_plan.expected_context():,}",
+        cure,
+    )
+
+
 def _warn_of_offloading(load_plan: LoadPlan) -> None:
-    off_gpus = [name for name, device in load_plan.device_map.items() if device in ("cpu", "disk")]
-    offloaded = [name for name in off_gpus if name not in load_plan.footprint.host_experts]
-    if offloaded and gpus_of(load_plan.budgets):
+    if load_plan.offloaded:
         logger.warning(
             "%d of the model's parts stay off the GPUs and are copied over at every step, which is many "
             "times slower; give it more GPU memory, or %s",
-            len(offloaded),
+            len(load_plan.offloaded),
             load_plan.precision.how_to_shrink,
         )

@@ -16,6 +16,7 @@ from runner.kernels import routing as reference
 from runner.kernels.cuda.routing import choose_experts
 from runner.kernels.routing import ExpertGroups, RoutingRule
 from runner.model.layers.experts import has_packed_experts
+from runner.model.layers.host_experts import HostExperts
 from runner.model.layers.rebind import replace_forward
 
 _TOKENS = 64  # enough that a limit on groups changes some token's choice
@@ -44,7 +45,7 @@ class _FusedRouter:
 def fuse_routers(model: nn.Module, undo: ExitStack) -> bool:
     fused_any = False
     for block in model.modules():
-        if not any(has_packed_experts(child) for child in block.children()):
+        if not any(has_packed_experts(it) or isinstance(it, HostExperts) for it in block.children()):
             continue
         for child in block.children():
             fused = _fused_router(child)

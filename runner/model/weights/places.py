@@ -1,6 +1,7 @@
 """Does for packed modules what accelerate does for the rest of a device map."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from runner.kernels.matrix import Matrix
 from runner.kernels.weights import Weights
 from runner.model.layers.experts import packed_experts
+from runner.model.layers.host_experts import PinnedRows, host_experts
 from runner.model.layers.packed import PackedEmbedding, PackedLinear
 from runner.model.layers.packer import Packer
 from runner.model.weights.packing import Packing
@@ -23,22 +25,29 @@ class Places:
     """Where each packed matrix is held, and where its module runs.
 
     A matrix that is held on the CPU while the model runs on GPUs is offloaded: each call copies it over.
+    But `host_experts`, which the map puts with their layers, are packed for the CPU's kernels.
     """
 
-    def __init__(self, packing: Packing, device_map: DeviceMap) -> None:
+    def __init__(self, packing: Packing, device_map: DeviceMap, host_experts: Collection[str] = ()) -> None:
         self._packing = packing
+        self._host_experts = host_experts
+        self._host_matrices = {name for path in host_experts for name in packing.modules[path]}
         self._devices = {name: _device(place) for name, place in device_map.items()}
         gpus = [device for device in self._devices.values() if device != _CPU]
         self._main = min(gpus, key=str, default=_CPU)
         self._resident = Packer(packing.target.arithmetic, native=packing.target.native)
         self._offloaded = Packer(packing.target.arithmetic, native=False)
-        self.homes = self._find_homes()
+        self._for_cpu_kernels = Packer(torch.float32, native=True)
+        self._pinned_rows: dict[torch.device, PinnedRows] = defaultdict(PinnedRows)
+        self.homes = self._find_homes() | dict.fromkeys(self._host_matrices, _CPU)
 
     def runs_on(self, module: str) -> torch.device:
         device = self._mapped_device(f"{module}.weight")
         return self._main if device == _CPU else device
 
     def pack(self, name: str, stack: list[Weights], quantization: str) -> Matrix:
+        if name in self._host_matrices:
+            return self._for_cpu_kernels.pack([weights.to(_CPU) for weights in stack], _CPU, quantization)
         packer = self._offloaded if self._is_offloaded(name) else self._resident
         return packer.pack(stack, self.homes[name], quantization)
 
@@ -47,7 +56,13 @@ class Places:
         hooks = []
         for path, names in self._packing.modules.items():
             stub, original = model.get_submodule(path), skeleton.get_submodule(path)
-            packed = self._packed_module(stub, original, [matrices[name] for name in names])
+            own = [matrices[name] for name in names]
+            remove_hook_from_module(stub)
+            vars(stub).pop("forward", None)  # which accelerate leaves bound to `stub`
+            if path in self._host_experts:
+                model.set_submodule(path, self._in_host_memory(path, stub, own, model.config))
+                continue
+            packed = self._packed_module(stub, original, own)
             model.set_submodule(path, packed)
             hook = self._hook(path, packed, names[0])
             if hook:
@@ -65,9 +80,12 @@ class Places:
                     homes[name] = self._mapped_device(f"{path}.{attribute}")
         return homes
 
+    def _in_host_memory(self, path: str, stub: Any, matrices: list[Matrix], config: Any) -> nn.Module:
+        up, down = matrices
+        card = self.runs_on(path)
+        return host_experts(stub, up, down, config.get_text_config(), card, self._pinned_rows[card])
+
     def _packed_module(self, stub: Any, original: nn.Module, matrices: list[Matrix]) -> nn.Module:
-        remove_hook_from_module(stub)
-        vars(stub).pop("forward", None)  # which accelerate leaves bound to `stub`
         if len(matrices) == 2:
             return packed_experts(stub, *matrices)
         if not isinstance(stub, nn.Embedding):
