@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner import LLMPipeline
+from runner import LLMPipeline, StateError
+from tests.adapters import save_lora
 
 VERSION_1, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
 
@@ -81,6 +82,15 @@ def assert_carries_on(llm, name):
 def test_a_version_2_file_opens_whole_for_every_kind_of_cache(tmp_path, kind):
     with LLMPipeline(model_folder(tmp_path, kind), dtype="float32") as llm:
         assert_carries_on(llm, kind)
+
+
+def test_a_version_2_file_is_the_base_models_where_adapters_are_served(tmp_path):
+    base = model_folder(tmp_path / "base", "full")
+    save_lora(tmp_path / "adapter", base)
+    with LLMPipeline(base, lora_modules={"a": tmp_path / "adapter"}, dtype="float32") as llm:
+        assert_carries_on(llm, "full")
+        with llm.context(adapter="a") as context, pytest.raises(StateError, match="different adapter"):
+            context.load_state(VERSION_2 / "full.safetensors")
 
 
 @pytest.fixture(scope="module")
