@@ -21,7 +21,13 @@ _GROUP = 128
 _SPREAD = 0.02
 # Wider embeddings keep tokens apart, and a wider output layer makes top-p keep few, as in a trained model.
 _SPREADS = {"model.embed_tokens.weight": 0.1, "lm_head.weight": 0.06}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
+AWQ: dict[str, Any] = {
+    "quant_method": "awq",
+    "bits": 4,
+    "group_size": _GROUP,
+    "zero_point": True,
+    "version": "gemm",
+}
 
 
 def decoder_config(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.engine.pacing import Pacer
 
 MAX_RETRY_AFTER = 30.0  # seconds; OpenAI's client sleeps for as long as it is told, or gives up

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runner.engine.cache.layout import StateSlots, Table
 from runner.engine.inputs import RequestInputs
+from runner.engine.layout import StateSlots, Table
 
 
 class Span(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
-from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cache.tables import BlockTables
 from runner.engine.features import ImageFeatures
 from runner.engine.inputs import RequestInputs
+from runner.engine.layout import Held
 from runner.engine.pacing import Budget, Pacer
 from runner.engine.plan import Plan, Span
 from runner.engine.proposers import Drafts, Proposer

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass, field
 
-from runner.engine.cache.layout import Table
 from runner.engine.inputs import RequestInputs
+from runner.engine.layout import Table
 
 _keys = itertools.count()
 

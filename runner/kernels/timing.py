@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runner.kernels.cuda.capture import GraphRecorder, Work
+from runner.kernels.capture import GraphRecorder, Work
 
 logger = logging.getLogger(__name__)
 

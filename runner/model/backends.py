@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.errors import ModelLoadError, summary
 from runner.kernels.lora import LoraKernel
 from runner.kernels.paged import PagedAttention, chunk_kernel_name

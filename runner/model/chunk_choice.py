@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout
 from runner.engine.cost import attention_pairs
+from runner.engine.layout import CacheLayout
 from runner.engine.plan import Span
 from runner.kernels.cuda.attention import TritonAttention
 from runner.kernels.cuda.chunk_attention import CUDNN_PIECES, library_kernels

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from runner.checkpoint.pooling.pooler import Pooler
 from runner.checkpoint.storage.held import HeldFile
-from runner.engine.cache.layout import CacheLayout, Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
+from runner.engine.layout import CacheLayout, Held
 from runner.engine.plan import Plan
 from runner.kernels.top_filter import TopFilter, reference_top_filter
-from runner.model.lora.layers import LoraLayers
+from runner.model.layers.lora_slots import LoraLayers
 from runner.model.vision.tower import Tower
 from runner.status import ModelInfo
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.engine.plan import Span
 from runner.kernels.layer_cache import write_slots
 from runner.kernels.paged import AttentionBatch, PagedAttention, Scoring

@@ -12,7 +12,7 @@ import torch
 
 from runner.checkpoint.contents import Checkpoint, open_checkpoint
 from runner.checkpoint.hub.download import resolve_model
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.kernels.top_filter import TRITON_TOP_FILTER, reference_top_filter
 from runner.model.backends import PagedBackend, choose_top_filter
 from runner.model.cache_dtype import Measure
@@ -37,8 +37,8 @@ from runner.model.resources import cpu_limit, size_text
 from runner.model.rope import RopeGroups, steer_rope
 from runner.model.step_limits import StepLimits, step_limits
 from runner.model.tasks import with_tasks
+from runner.model.tower_loading import TowerLoading
 from runner.model.tuning import TunedModel, take_probe, tune
-from runner.model.vision.loading import TowerLoading
 from runner.model.weights.network import load_network
 from runner.options import LoadOptions
 from runner.params import advised_sampling
@@ -103,7 +103,7 @@ def load_planned(
     torch.set_num_threads(threads)
     logger.info("Memory budget: %s; %d threads", describe_budgets(load_plan.budgets), threads)
     account = GpuAccount(load_plan.budgets)
-    network = load_network(checkpoint, load_plan.packing, load_plan.device_map, load_plan.host_experts)
+    network = load_network(checkpoint, load_plan.packing, load_plan.loader_map, load_plan.host_experts)
     if checkpoint.is_encoder:
         encoder = serve_encoder(model, network, checkpoint, load_plan, options, threads)
         _log_summary(encoder.info, load_plan.context, options)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout, StateSlots, Table, Window
+from runner.engine.layout import CacheLayout, StateSlots, Table, Window
 from runner.engine.plan import Plan, Span
 from runner.errors import ModelLoadError, summary
 from runner.kernels.timing import mismatch

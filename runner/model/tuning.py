@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.model.backends import PaddedBackend, PagedBackend, backend_fault, choose_backend
 from runner.model.cache_dtype import MeanOverRanks, with_quantised_cache
 from runner.model.graphs.buckets import Buckets
 from runner.model.graphs.recording import with_graphs
 from runner.model.interface import Executor
-from runner.model.lora.layers import LoraLayers
+from runner.model.layers.lora_slots import LoraLayers
 from runner.model.memory.plan import LoadPlan
 from runner.model.probe import Probe, tolerance_for
 from runner.model.rope import rope_scaling

@@ -14,7 +14,7 @@ from runner.checkpoint.lora_modules import LoraWeights, not_shareable, read_lora
 from runner.engine.inputs import LoadedAdapter
 from runner.errors import InvalidRequestError, ModelLoadError
 from runner.model.interface import ServedModel
-from runner.model.lora.layers import LoraLayers
+from runner.model.layers.lora_slots import LoraLayers
 from runner.options import LoadOptions, require_adapter_name
 
 logger = logging.getLogger(__name__)

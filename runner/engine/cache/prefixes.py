@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from runner.engine.cache.hashes import hash_blocks
-from runner.engine.cache.layout import CacheLayout, Held, Table
 from runner.engine.cache.pool import BlockPool
 from runner.engine.cache.states import RecurrentStates
+from runner.engine.layout import CacheLayout, Held, Table
 from runner.engine.sequence import Sequence
 
 _OPENING_TOKENS = 8  # a prompt's last ones open the reply, and the next turn may write them differently

@@ -8,8 +8,8 @@ and `slot + slots`. A stream writes them by turns, and so stays in its slot. A p
 and so does a stream whose slot is shared.
 """
 
-from runner.engine.cache.layout import StateSlots
 from runner.engine.cache.pool import BlockPool
+from runner.engine.layout import StateSlots
 from runner.engine.sequence import Sequence
 
 

@@ -1,9 +1,9 @@
 """Which blocks and states each sequence holds: growth, windows, forks and copy on write."""
 
-from runner.engine.cache.layout import CacheLayout, Held, StateSlots, Table
 from runner.engine.cache.pool import BlockPool
 from runner.engine.cache.prefixes import Prefixes
 from runner.engine.cache.states import RecurrentStates
+from runner.engine.layout import CacheLayout, Held, StateSlots, Table
 from runner.engine.sequence import Sequence
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.kernels.cuda.capture import GraphRecorder
+from runner.kernels.capture import GraphRecorder
 from runner.kernels.cuda.humming_matrix import HummingKernels, HummingMatrix
 from runner.kernels.matrix import Matrix, Routes, RowMatrix
 from runner.kernels.timing import mismatch

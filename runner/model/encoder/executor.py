@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from runner.checkpoint.pooling.modes import pool
-from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
+from runner.engine.layout import Held
 from runner.engine.plan import Plan, Span
 from runner.kernels.transfer import upload
 from runner.model.interface import StepOutput

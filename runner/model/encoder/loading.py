@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.contents import Checkpoint
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.model.encoder.executor import EncoderExecutor
 from runner.model.encoder.probe import batching_fault, rehearse
 from runner.model.interface import ServedModel

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.engine.plan import Plan, Span, has_adapters
-from runner.kernels.cuda.capture import GraphRecorder
+from runner.kernels.capture import GraphRecorder
 from runner.model.graphs.buckets import Buckets, GraphMeter
 from runner.model.interface import StepOutput
 from runner.model.paged.collator import Collator, StepShape

@@ -13,6 +13,7 @@ from runner.kernels.routing import weighted_sum
 from runner.kernels.weights import Weights
 from runner.model.layers.packed import PackedModule
 
+GATE_METHOD = "_apply_gate"  # of transformers' experts: the activation, from the gates and the ups
 _IMPLEMENTATION = "llm_runner"
 
 
@@ -59,7 +60,7 @@ def routed_experts(module: Any, up: Matrix, down: Matrix) -> nn.Module:
 
 def is_given_routes(module: nn.Module) -> bool:
     """Whether these experts have transformers' interface: hidden states, choices and their weights."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+    return hasattr(module, GATE_METHOD) and hasattr(module, "is_transposed")
 
 
 def has_packed_experts(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, ModelHook
 from torch import Tensor, nn
 
-from runner.kernels.cuda.capture import hand_over
+from runner.kernels.capture import hand_over
 from runner.model.layers.rebind import shadow
 from runner.model.passes import input_device
 

@@ -9,7 +9,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
-from runner.kernels.cuda.capture import is_being_recorded, on_host
+from runner.kernels.capture import is_being_recorded, on_host
 from runner.kernels.matrix import Matrix
 from runner.model.layers.experts import is_given_routes, routed_experts
 

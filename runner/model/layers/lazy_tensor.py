@@ -1,5 +1,6 @@
 """Tensors whose work is put off, so that a fused kernel further on can do it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -19,9 +20,14 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(LazyTensor, plain, (args, kwargs or {}))
+        args, kwargs = map_tensors(LazyTensor, plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def plain(tensor: Tensor) -> Tensor:
     return tensor.computed() if isinstance(tensor, LazyTensor) else tensor
+
+
+def map_tensors(kind: type[Tensor], function: Callable[[Any], Tensor], nested: Any) -> Any:
+    """Apply `function` to each tensor of that kind, however deep in tuples, lists and dicts."""
+    return tree_map_only(kind, function, nested)

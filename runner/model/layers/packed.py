@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.matrix import Matrix, Routes
+from runner.model.layers.lazy_tensor import map_tensors
 
 
 class _Unpacked(Tensor):
@@ -21,7 +21,7 @@ class _Unpacked(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in cls._FREE:
-            args, kwargs = tree_map_only(cls, lambda it: it.unpack(), (args, kwargs))
+            args, kwargs = map_tensors(cls, lambda it: it.unpack(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 

@@ -15,9 +15,9 @@ from runner.checkpoint.lora_modules import LayerShape
 from runner.engine.plan import Plan, Span
 from runner.kernels.lora import LoraStack, ReferenceLora
 from runner.model.backends import PagedBackend
+from runner.model.layers.lora_slots import AdaptedProduct, LoraLayers, StackPart, StepRoutes
 from runner.model.layers.rebind import own_forward, replace_forward
 from runner.model.lora.checks import choose_lora_kernel, lora_kernel_name
-from runner.model.lora.layers import AdaptedProduct, LoraLayers, StackPart, StepRoutes
 from runner.model.probe import spread
 from runner.model.resources import size_text
 from runner.model.swaps.decoder import FusedLayers

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from runner.engine.cache.layout import CacheLayout, Window
+from runner.engine.layout import CacheLayout, Window
 from runner.model.paged.groups import LayerGroups
 from runner.model.paged.layers import Layer, RecurrentLayer
 from runner.model.step_limits import StepLimits

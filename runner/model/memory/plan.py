@@ -20,15 +20,15 @@ from runner.model.memory.budgets import (
 )
 from runner.model.memory.cache_costs import PADDED_COPIES
 from runner.model.memory.context import context_length
-from runner.model.memory.device_maps import DeviceMap, describe_map
+from runner.model.memory.device_maps import DeviceMap, describe_map, device_of
 from runner.model.memory.footprint import Footprint, measure_footprint
 from runner.model.memory.forecast import LEAST_CONTEXT, CacheGoal, Forecast
 from runner.model.memory.placement import Placer
+from runner.model.memory.tower_room import fit_on_gpus, forecast_beside
 from runner.model.precision import Precision, arithmetic_dtype, quantization_at_load
 from runner.model.resources import size_text
 from runner.model.rope import rope_scaling
 from runner.model.vision.plan import TowerPlan, plan_tower
-from runner.model.vision.room import fit_on_gpus, forecast_beside
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
 
@@ -70,6 +70,13 @@ class LoadPlan:
     @property
     def host_experts(self) -> list[str]:
         return self.forecast.host_experts
+
+    @property
+    def loader_map(self) -> DeviceMap:
+        """The device map with `host_experts` on their layers' devices, or accelerate would offload them."""
+        experts = self.host_experts
+        others = {name: device for name, device in self.device_map.items() if name not in experts}
+        return others | {name: device_of(others, name.rpartition(".")[0]) for name in experts}
 
     @property
     def offloaded(self) -> list[str]:

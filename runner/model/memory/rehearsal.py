@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.engine.pacing import MAX_SCORED_ROWS
 from runner.engine.plan import Plan, Span
 from runner.errors import ModelLoadError

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.model.backends import PaddedBackend, PagedBackend
 from runner.model.memory.budgets import gpus_of

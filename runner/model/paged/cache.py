@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.kernels.cpu.memory import reserve_staggered
 from runner.kernels.layer_cache import lay_out_cache
 from runner.kernels.paged import LayerCache, PagedAttention

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import CacheLayout, Table
 from runner.engine.inputs import Bidirectional, RequestInputs
+from runner.engine.layout import CacheLayout, Table
 from runner.engine.plan import Span
 from runner.kernels.lora import NO_ADAPTER
 from runner.kernels.paged import AttentionBatch, PromptChunk

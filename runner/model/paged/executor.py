@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import Held
 from runner.engine.cache.private import PrivateCaches
 from runner.engine.cost import Meter
+from runner.engine.layout import Held
 from runner.engine.plan import Plan, Span, has_adapters, wants_hidden_states
 from runner.model.interface import StepOutput
 from runner.model.layers.handover import rows_device

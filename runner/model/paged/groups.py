@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.model.paged.layers import AttentionLayer, Layer
 
 _MOST_GROUPS = 16  # each costs a table for each sequence

@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.kernels.layer_cache import token_bytes
 from runner.kernels.paged import HeadShape, Scoring
 from runner.kernels.states import StateShape

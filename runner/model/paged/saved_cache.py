@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import Held, Table
+from runner.engine.layout import Held, Table
 from runner.model.paged.cache import KVCache
 from runner.model.paged.layers import AttentionLayer, RecurrentLayer
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.kernels.cuda.capture import hand_over
+from runner.kernels.capture import hand_over
 from runner.model.layers.rebind import names_reached, rebound, replace_forward, shadow
 from runner.model.paged.attention import Latent
 from runner.model.paged.mixers import STAND_INS

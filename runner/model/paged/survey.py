@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.kernels.paged import HeadShape
 from runner.kernels.states import ConvolutionShape, ScanShape
 from runner.model.layers.handover import leave_logits

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.errors import ModelLoadError
 from runner.model.backends import PagedBackend, backend_fault
 from runner.model.cache_dtype import Measure

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runner.engine.cache.layout import Held
+from runner.engine.layout import Held
 from runner.engine.plan import Plan
 from runner.errors import EngineError
 from runner.model.interface import Executor, StepOutput

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runner.engine.cache.layout import Table
+from runner.engine.layout import Table
 from runner.engine.plan import Span
 from runner.model.parallel import messages
 

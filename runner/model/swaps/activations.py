@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner.kernels import activations as reference
 from runner.kernels.cuda.activations import clamped_swiglu, gated_activation
+from runner.model.layers.experts import GATE_METHOD
 from runner.model.layers.rebind import replace_forward, shadow
 from runner.model.swaps.dataflow import MULTIPLICATIONS, Dataflow
 from runner.model.swaps.likeness import agree, random_input
@@ -69,12 +70,12 @@ def _fuse_activation(module: nn.Module, undo: ExitStack) -> bool:
 
 def _fuse_clamped_swiglu(experts: Any, undo: ExitStack) -> bool:
     """gpt-oss's experts have no module for their activation."""
-    if not all(hasattr(experts, name) for name in ("_apply_gate", "alpha", "limit")):
+    if not all(hasattr(experts, name) for name in (GATE_METHOD, "alpha", "limit")):
         return False
     settings: dict[str, Any] = {"alpha": float(experts.alpha), "limit": float(experts.limit)}
-    if not _computes(experts._apply_gate, partial(reference.clamped_swiglu, **settings)):
+    if not _computes(getattr(experts, GATE_METHOD), partial(reference.clamped_swiglu, **settings)):
         return False
-    shadow(experts, "_apply_gate", partial(clamped_swiglu, **settings), undo)
+    shadow(experts, GATE_METHOD, partial(clamped_swiglu, **settings), undo)
     return True
 
 

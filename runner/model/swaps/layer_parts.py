@@ -13,6 +13,7 @@ from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.cpu.memory import Arena
 from runner.kernels.states import ScanShape
 from runner.kernels.weights import Weights
+from runner.model.layers.experts import GATE_METHOD
 from runner.model.paged.layers import AttentionLayer, Layer, RecurrentLayer
 
 
@@ -127,7 +128,7 @@ def _is_gated_by_silu(experts: nn.Module, outputs: int) -> bool:
     """Tried on large inputs: some experts clamp their gates, which ordinary ones would not show."""
     large = torch.linspace(-200, 200, outputs).roll(outputs // 4)[None]
     gate, value = large.chunk(2, -1)
-    apply_gate = getattr(experts, "_apply_gate", None)
+    apply_gate = getattr(experts, GATE_METHOD, None)
     return apply_gate is not None and bool(apply_gate(large).equal(silu(gate) * value))
 
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
-from torch.utils._pytree import tree_map_only
 
-from runner.model.layers.lazy_tensor import LazyTensor, plain
+from runner.model.layers.lazy_tensor import LazyTensor, map_tensors, plain
 
 _SHAPE_QUERIES = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
 _VIEWS = (Tensor.view, Tensor.split, torch.split)
@@ -77,7 +76,7 @@ class Lazy(LazyTensor):
         if result is not None:
             return result
         result = super().__torch_function__(func, types, args, kwargs)
-        return tree_map_only(Tensor, cls.of, result) if func in _VIEWS else result
+        return map_tensors(Tensor, cls.of, result) if func in _VIEWS else result
 
 
 def is_lazy(tensor: Tensor, *functions: Callable[..., Tensor]) -> TypeGuard[Lazy]:

@@ -15,7 +15,6 @@ from runner.checkpoint.pretrained import reading
 from runner.errors import ModelLoadError
 from runner.kernels.cpu.memory import release_freed
 from runner.model.layers.optional_packages import keep_out_optional_packages
-from runner.model.memory.device_maps import device_of
 from runner.model.weights.lora import apply_adapter
 from runner.model.weights.packing import Packing
 from runner.model.weights.places import DeviceMap, Places
@@ -26,9 +25,8 @@ from runner.model.weights.transformers_loader import from_pretrained, has_loaded
 def load_network(
     checkpoint: Checkpoint, packing: Packing, device_map: DeviceMap, host_experts: Collection[str] = ()
 ) -> Any:
-    """`host_experts` are the map's entries that the CPU's kernels will compute. Raises ModelLoadError."""
+    """`host_experts` are held in host memory, wherever the map puts their layers. Raises ModelLoadError."""
     skeleton = checkpoint.skeleton
-    device_map = _with_their_layers(device_map, host_experts)
     places = Places(packing, device_map, host_experts)
     with reading("weights", skeleton.config.name_or_path), ExitStack() as cleanup:
         settings = _loader_settings(skeleton, packing.target.arithmetic, device_map, cleanup)
@@ -61,12 +59,6 @@ def resident_bytes(model: Any) -> int:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes):
             sizes[tensor.data_ptr() or id(tensor)] = tensor.nbytes
     return sum(sizes.values())
-
-
-def _with_their_layers(device_map: DeviceMap, experts: Collection[str]) -> DeviceMap:
-    """The map with `experts` on their layers' devices. accelerate would otherwise offload them."""
-    others = {name: device for name, device in device_map.items() if name not in experts}
-    return others | {name: device_of(others, name.rpartition(".")[0]) for name in experts}
 
 
 def _loader_settings(

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from runner.engine.cache.layout import CacheLayout
 from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import Meter, StepCost
+from runner.engine.layout import CacheLayout
 from runner.engine.pacing import Pacer
 from runner.engine.proposers import PromptLookups
 from runner.engine.scheduler import Scheduler

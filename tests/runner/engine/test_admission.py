@@ -8,9 +8,9 @@ from statistics import median
 import pytest
 
 from runner.engine.admission import Admission, Load
-from runner.engine.cache.layout import CacheLayout
 from runner.engine.cache.tables import BlockTables
 from runner.engine.cost import Meter, StepCost, Work
+from runner.engine.layout import CacheLayout
 from runner.engine.pacing import Pacer
 from runner.engine.scheduler import Scheduler
 from runner.engine.sequence import Sequence

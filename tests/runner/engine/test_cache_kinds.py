@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.engine.cache.layout import CacheLayout, Window
+from runner.engine.layout import CacheLayout, Window
 from runner.engine.sequence import Sequence
 from tests.runner.engine.bench import BLOCK, Bench
 

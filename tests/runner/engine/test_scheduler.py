@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.engine.sequence import Sequence
 from tests.runner.engine.bench import Bench
 

@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 from transformers import AutoModelForCausalLM
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.model.backends import PagedBackend
 from runner.model.paged.cache import Kernels
 from runner.model.paged.groups import group_layers

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.kernels.cuda import attention_kernel
 from runner.kernels.layer_cache import dequantise_kv, lay_out_cache, token_bytes, write_slots
 from runner.kernels.paged import AttentionBatch, HeadShape, PromptChunk, RmsNorm, Rotation, Scoring

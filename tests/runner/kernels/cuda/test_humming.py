@@ -10,7 +10,7 @@ from tests.weights import QUANTISED, assert_near, product, random_weights, route
 
 pytest.importorskip("triton")
 
-from runner.kernels.cuda.capture import GraphRecorder
+from runner.kernels.capture import GraphRecorder
 from runner.kernels.cuda.humming_form import form_of
 from runner.kernels.cuda.humming_matrix import HummingKernels, HummingMatrix, import_humming
 

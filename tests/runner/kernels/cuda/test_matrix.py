@@ -111,7 +111,7 @@ def packed_on_a_card(form, experts=1, quantization="none", known=None):
 @pytest.mark.parametrize(("form", "experts"), [("gptq", 1), ("fp8", 1), ("float16", 3), ("gptq", 3)])
 @pytest.mark.parametrize("tokens", [1, 11, 2048])
 def test_a_graph_replays_the_product_with_new_inputs_and_choices(gpu, form, experts, tokens):
-    from runner.kernels.cuda.capture import GraphRecorder
+    from runner.kernels.capture import GraphRecorder
 
     stack, matrix = packed_on_a_card(form, experts)
     x = torch.zeros((tokens, 128), dtype=torch.float16, device="cuda")

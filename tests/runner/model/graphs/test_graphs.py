@@ -7,8 +7,8 @@ from accelerate import cpu_offload
 
 from dev.card import Card
 from runner.engine.plan import Span
+from runner.kernels.capture import GraphRecorder
 from runner.kernels.cuda import attention_kernel
-from runner.kernels.cuda.capture import GraphRecorder
 from runner.model.graphs.buckets import DECODE_TOKENS, MIXED_TOKENS, Buckets, GraphLimits
 from runner.model.graphs.executor import GraphExecutor
 from runner.model.graphs.recording import graph_limits, with_graphs

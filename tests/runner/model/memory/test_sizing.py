@@ -3,7 +3,7 @@ import torch
 
 from dev.card import Card
 from runner import LLMPipeline, LoadOptions, ModelLoadError, SamplingParams
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.model.memory.rehearsal import largest_plan
 from runner.model.memory.sizing import count_blocks
 from runner.model.step_limits import StepLimits, step_limits

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dev.card import Card
-from runner.engine.cache.layout import CacheLayout, StateSlots, Table, Window
+from runner.engine.layout import CacheLayout, StateSlots, Table, Window
 from runner.engine.plan import Span
 from runner.model.paged.collator import Collator, StepShape
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from runner.engine.cache.layout import Held
+from runner.engine.layout import Held
 from runner.engine.plan import Plan
 from tests.runner.model.steps import (
     assert_step_matches,

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from runner.engine.cache.layout import Window
+from runner.engine.layout import Window
 from runner.kernels.paged import HeadShape
 from runner.model.paged.groups import group_layers
 from runner.model.paged.layers import AttentionLayer

@@ -5,7 +5,7 @@ import pytest
 from tests.runner.vision.test_parity import SMALL, THREE
 from tests.seeing import SeeingOracle, plain_greedy, save_seeing_model
 
-NO_TOWER = "undo.enter_context(patch('runner.model.vision.loading.Tower', lambda *_: sys.exit(1)))"
+NO_TOWER = "undo.enter_context(patch('runner.model.tower_loading.Tower', lambda *_: sys.exit(1)))"
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.engine.cache.layout import StateSlots, Table
 from runner.engine.inputs import Embeddings, RequestInputs
+from runner.engine.layout import StateSlots, Table
 from runner.engine.plan import Span
 from runner.model.parallel.plans import PlanCodec
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from runner.engine.cache.layout import CacheLayout
+from runner.engine.layout import CacheLayout
 from runner.errors import EngineError, ModelLoadError
 from runner.model.backends import PagedBackend
+from runner.model.image_probe import ImageProbe
 from runner.model.memory.budgets import gpus_of
 from runner.model.memory.plan import LoadPlan
 from runner.model.resources import size_text
 from runner.model.tuning import TunedModel
 from runner.model.vision.plan import TowerPlan, leave_out, reason_of
-from runner.model.vision.probe import ImageProbe
 from runner.model.vision.tower import Tower
 from runner.model.weights.network import load_network
 from runner.options import LoadOptions
