@@ -27,6 +27,7 @@ CARDS = (12, 16, 24)  # GiB
 _DRIVER_BYTES = GIB // 2  # of a card, that the driver and CUDA's context take
 _HOST_BYTES = 92 * GIB  # what is free of 96
 _MXFP4_GROUP = 32
+_FRUGAL: dict[str, Any] = {"kv_cache_dtype": "int8", "max_num_seqs": 8}
 
 _AWQ = Scheme("awq", awq, AWQ)
 _MXFP4 = Scheme("mxfp4", mxfp4, {})
@@ -94,28 +95,30 @@ def _header(dtype: torch.dtype, *shape: int) -> Stored:
     return Stored(shape, dtype, lambda: torch.empty(shape, dtype=dtype, device="meta"))
 
 
-def _cell(plan: LoadPlan) -> str:
-    """Thousands of tokens, and the GiB of experts in host memory."""
-    if plan.offloaded:
+def _cell(checkpoint: Checkpoint, gib: int) -> str:
+    """The contexts by default and with frugal settings, and the default's GiB of experts in host memory."""
+    default, frugal = plan_on_card(checkpoint, gib), plan_on_card(checkpoint, gib, **_FRUGAL)
+    if default.offloaded and frugal.offloaded:
         return "no"
-    context = f"{plan.expected_context() // 1000}k"
-    if not plan.host_experts:
-        return context
-    return f"{context} (+{plan.forecast.weights[torch.device('cpu')] / GIB:.0f})"
+    cell = f"{_context(default)}, {_context(frugal)}"
+    if default.host_experts:
+        cell += f" (+{default.forecast.weights[torch.device('cpu')] / GIB:.0f})"
+    return cell
+
+
+def _context(plan: LoadPlan) -> str:
+    return "no" if plan.offloaded else f"{plan.expected_context() // 1000}k"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kv-cache-dtype", default="auto", help="int8, for the contexts of an 8-bit cache")
-    parser.add_argument("--max-model-len", type=int, help="the context that experts make room for")
-    options = vars(parser.parse_args())
+    argparse.ArgumentParser(description=__doc__).parse_args()
     logging.disable(logging.WARNING)  # The table says which models would offload layers.
 
     print("| Model |", " | ".join(f"{gib} GB" for gib in CARDS), "|")
     print("|---" * (1 + len(CARDS)) + "|")
     for name in MODELS:
         checkpoint = checkpoint_of(name)
-        cells = [_cell(plan_on_card(checkpoint, gib, **options)) for gib in CARDS]
+        cells = [_cell(checkpoint, gib) for gib in CARDS]
         print(f"| {name} |", " | ".join(cells), "|")
 
 

@@ -15,7 +15,7 @@ Device = int | str  # a GPU's index, "cpu" or "disk"
 Budgets = Mapping[Device, int]
 
 USUAL_SHARE = 0.85  # of a GPU's free memory
-TIGHT_SHARE = 0.97  # taken only where the usual share would leave weights in host memory
+TIGHT_SHARE = 0.97  # taken only where the usual share would cut the context or leave weights in host memory
 _CPU_SHARE = 0.9
 
 

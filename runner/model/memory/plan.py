@@ -10,6 +10,7 @@ import torch
 from runner.checkpoint.contents import Checkpoint
 from runner.errors import ModelLoadError
 from runner.model.backends import native_attention
+from runner.model.context import context_length, wanted_context
 from runner.model.memory.budgets import (
     TIGHT_SHARE,
     Budgets,
@@ -19,7 +20,6 @@ from runner.model.memory.budgets import (
     memory_budgets,
 )
 from runner.model.memory.cache_costs import PADDED_COPIES
-from runner.model.memory.context import context_length
 from runner.model.memory.device_maps import DeviceMap, describe_map, device_of
 from runner.model.memory.footprint import Footprint, measure_footprint
 from runner.model.memory.forecast import LEAST_CONTEXT, CacheGoal, Forecast
@@ -34,7 +34,6 @@ from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
-_MIXTURE_CONTEXT = 32_000  # that experts in host memory make room for, unless MAX_MODEL_LEN is set
 _AMPLE_TOKENS = 64_000  # a cache that is not worth another card to enlarge
 
 
@@ -124,8 +123,8 @@ def _plan_with_tower(
     if not gpus_of(budgets) or options.device_map:  # It cannot move a layer, only cost context.
         return replace(alone, forecast=forecast_beside(tower, alone.forecast), tower=tower)
 
-    usable = alone.budgets if alone.footprint.host_experts else budgets
-    tower = fit_on_gpus(tower, Placer(alone.footprint, usable, context, options))
+    placer = Placer(alone.footprint, budgets, context, options)
+    tower = fit_on_gpus(tower, _with_filled_cards(placer, reserved))
     if tower is None:
         return alone
     beside = _plan(checkpoint, options, context, budgets, reserved, tower.size)
@@ -147,9 +146,10 @@ def _plan(
     precision = _precision(checkpoint, target)
     packing = plan_packing(checkpoint, target)
     footprint = measure_footprint(checkpoint, packing, may_page=not _outgrows_rope(checkpoint, context))
+    with_exact_cache = Placer(replace(footprint, tower_bytes=tower_bytes), budgets, context, options)
+    placer = with_exact_cache
     if options.quantises_cache:
-        footprint = footprint.with_quantised_cache()
-    placer = Placer(replace(footprint, tower_bytes=tower_bytes), budgets, context, options)
+        placer = replace(placer, footprint=placer.footprint.with_quantised_cache())
 
     forecast: Forecast | None
     if options.device_map:
@@ -160,7 +160,10 @@ def _plan(
         fewest = _fewest_gpus(placer)
         if fewest != budgets:  # Again, since an old card that is left out may have decided the precision.
             return _plan(checkpoint, options, context, fewest, reserved, tower_bytes)
-        placer = _prepared_for_gpus(checkpoint, target, placer, reserved)
+        if _is_short_of_room(with_exact_cache):  # so that an 8-bit cache never gets a smaller budget
+            placer = _with_filled_cards(placer, reserved)
+        if footprint.experts and not placer.whole().holds(_cache_to_stay_whole(placer)):
+            placer = _with_movable_experts(checkpoint, target, placer)
         forecast = _place_on_gpus(placer)
     if forecast is None:
         raise _too_large(placer, precision)
@@ -231,16 +234,22 @@ def _place_as_given(
     return placer.forecast(device_map)
 
 
-def _prepared_for_gpus(
-    checkpoint: Checkpoint, target: PackingTarget, placer: Placer, reserved: Budgets | None
-) -> Placer:
-    """Before weights stay in host memory, the cards are filled, unless the operator has set their budgets."""
-    needed = _cache_to_stay_whole(placer)
-    if not placer.options.max_memory and not placer.whole().holds(needed):
-        placer = replace(placer, budgets=memory_budgets(placer.options, TIGHT_SHARE, reserved))
-    if placer.footprint.experts and not placer.whole().holds(needed):
-        placer = _with_movable_experts(checkpoint, target, placer)
-    return placer
+def _is_short_of_room(placer: Placer) -> bool:
+    """A model's own cache is only estimated, so it keeps the cards' slack until weights would leave them."""
+    goal = _wanted_cache(placer) if placer.footprint.is_paged else _cache_to_stay_whole(placer)
+    return not placer.whole().holds(goal)
+
+
+def _with_filled_cards(placer: Placer, reserved: Budgets | None) -> Placer:
+    """Budgets that the operator has set stay as they are."""
+    if placer.options.max_memory:
+        return placer
+    filled = memory_budgets(placer.options, TIGHT_SHARE, reserved)
+    return replace(placer, budgets={device: filled[device] for device in placer.budgets})
+
+
+def _wanted_cache(placer: Placer) -> CacheGoal:
+    return CacheGoal(wanted_context(placer.context, placer.options.max_model_len))
 
 
 def _cache_to_stay_whole(placer: Placer) -> CacheGoal:
@@ -259,8 +268,7 @@ def _with_movable_experts(checkpoint: Checkpoint, target: PackingTarget, placer:
 
 def _place_on_gpus(placer: Placer) -> Forecast | None:
     """Experts leave the GPUs before whole layers do."""
-    wanted = placer.context if placer.options.max_model_len else min(placer.context, _MIXTURE_CONTEXT)
-    placed = placer.with_host_experts(CacheGoal(wanted))
+    placed = placer.with_host_experts(_wanted_cache(placer))
     least = _least_cache(placer.footprint, placer.context)
     if placed.holds(least):
         return placed

@@ -8,13 +8,13 @@ from typing import Any
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.tower import open_tower, read_image_processor
 from runner.errors import ModelLoadError, RunnerError, summary
+from runner.model.context import wanted_context
 from runner.model.vision.families.family import Family, ModelParts
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
-_USUAL_CONTEXT = 32_000  # what a tower must leave, unless MAX_MODEL_LEN is set
 # Qwen's files allow an image 16,384 tokens. A photograph could then overfill a short context alone, and its
 # activations take 4 GiB. So an image gets half of the context at most, and less if memory is short.
 _LEAST_TOKEN_LIMIT = 2048
@@ -103,7 +103,7 @@ def _plan(checkpoint: Checkpoint, target: PackingTarget, context: int, options: 
     tower = open_tower(checkpoint)
     # QUANTIZATION is for the language model. A tower is small, and its errors reach every later token.
     packing = plan_packing(tower, replace(target, quantization="none", on_disk=()))
-    least_context = context if options.max_model_len else min(context, _USUAL_CONTEXT)
+    least_context = wanted_context(context, options.max_model_len)
     return TowerPlan(tower, packing, parts, family, least_context)
 
 

@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _USUAL_CONTEXT = 2048  # for models that state none
+_AGENT_CONTEXT = 32_000  # A coding agent's first prompt takes up to half of this.
 
 
 def context_length(checkpoint: Checkpoint, requested: int | None) -> int:
@@ -22,6 +23,11 @@ def context_length(checkpoint: Checkpoint, requested: int | None) -> int:
     if reserved:
         context = min(context, config.max_position_embeddings - reserved)
     return min(context, requested or checkpoint.pooler.text.max_length)
+
+
+def wanted_context(context: int, requested: int | None) -> int:
+    """How much of it is worth filling a card, moving experts to host memory, or leaving a tower out."""
+    return context if requested else min(context, _AGENT_CONTEXT)
 
 
 def _within_models_limit(config: Any, requested: int | None) -> int:

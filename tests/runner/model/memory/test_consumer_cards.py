@@ -1,4 +1,4 @@
-"""Where the planner puts the experts of popular mixtures, at their full size."""
+"""What the planner makes of popular models at their full size, on consumer cards."""
 
 from dataclasses import replace
 from functools import cache
@@ -26,6 +26,20 @@ def test_as_few_layers_experts_stay_in_host_memory_as_give_a_context_of_32_000(n
 
     one_more_on_the_card = load_plan.device_map | {load_plan.host_experts[0]: 0}
     assert not replace(load_plan.forecast, device_map=one_more_on_the_card).holds(CacheGoal(32_000))
+
+
+@pytest.mark.parametrize(("name", "gib"), [("Qwen3-32B", 24), ("Gemma-3-27B", 24)])
+def test_a_short_context_fills_the_card_so_an_8_bit_cache_always_lengthens_it(name, gib):
+    exact, quantised = plan(name, gib), plan(name, gib, kv_cache_dtype="int8")
+    assert exact.budgets == quantised.budgets
+    assert exact.expected_context() > 8000
+    assert quantised.expected_context() > 1.7 * exact.expected_context()
+
+
+def test_a_card_is_not_filled_for_a_context_that_fits_nor_past_the_operators_share():
+    usual = plan("Llama-3.1-8B", 24).budgets[0]
+    assert usual < 0.85 * 24 * fits.GIB < plan("Qwen3-32B", 24).budgets[0]
+    assert plan("Mistral-Small-24B", 24, gpu_memory_utilization=0.85).budgets[0] == usual
 
 
 def test_a_mixture_that_fits_stays_whole_unless_max_model_len_asks_for_more():
