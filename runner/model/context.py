@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.pooling.encoders import reserved_positions
-from runner.model.rope import stretched_context
+from runner.model.rope_scaling import stretched_context
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from runner.model.interface import Executor
 from runner.model.layers.lora_slots import LoraLayers
 from runner.model.memory.plan import LoadPlan
 from runner.model.probe import Probe, tolerance_for
-from runner.model.rope import rope_scaling
+from runner.model.rope_scaling import rope_scaling
 from runner.model.swaps.cpu import tune_for_cpu
 from runner.model.swaps.tuner import Tuner
 from runner.model.weights.network import resident_bytes

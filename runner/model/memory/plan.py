@@ -27,7 +27,7 @@ from runner.model.memory.placement import Placer
 from runner.model.memory.tower_room import fit_on_gpus, forecast_beside
 from runner.model.precision import Precision, arithmetic_dtype, quantization_at_load
 from runner.model.resources import size_text
-from runner.model.rope import rope_scaling
+from runner.model.rope_scaling import rope_scaling
 from runner.model.vision.plan import TowerPlan, plan_tower
 from runner.model.weights.packing import Packing, PackingTarget, plan_packing
 from runner.options import LoadOptions
