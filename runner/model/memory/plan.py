@@ -124,7 +124,7 @@ def _plan_with_tower(
         return replace(alone, forecast=forecast_beside(tower, alone.forecast), tower=tower)
 
     placer = Placer(alone.footprint, budgets, context, options)
-    tower = fit_on_gpus(tower, _with_filled_cards(placer, reserved))
+    tower = fit_on_gpus(tower, placer, _with_filled_cards(placer, reserved))
     if tower is None:
         return alone
     beside = _plan(checkpoint, options, context, budgets, reserved, tower.size)

@@ -8,21 +8,21 @@ from runner.model.resources import size_text
 from runner.model.vision.plan import TowerPlan, leave_out
 
 
-def fit_on_gpus(tower: TowerPlan, alone: Placer) -> TowerPlan | None:
+def fit_on_gpus(tower: TowerPlan, alone: Placer, filled: Placer) -> TowerPlan | None:
     """With the largest images that leave the language model its room. If none does, "on" takes that room.
 
-    For the smallest, a mixture with experts in host memory may leave more of them there.
+    Only for the smallest are the cards `filled`, or more of a mixture's experts left in host memory.
     """
 
-    def beside(plan: TowerPlan) -> Placer:
-        return replace(alone, footprint=replace(alone.footprint, tower_bytes=plan.size))
+    def beside(placer: Placer, plan: TowerPlan) -> Placer:
+        return replace(placer, footprint=replace(placer.footprint, tower_bytes=plan.size))
 
     wanted = CacheGoal(tower.least_context)
     *larger, smallest = tower.and_smaller()
     for plan in larger:
-        if beside(plan).whole().holds(wanted):
+        if beside(alone, plan).whole().holds(wanted):
             return plan
-    placed = beside(smallest).with_host_experts(wanted)
+    placed = beside(filled, smallest).with_host_experts(wanted)
     if alone.options.vision == "on" or placed.holds(wanted):
         return smallest
 

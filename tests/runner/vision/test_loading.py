@@ -173,6 +173,11 @@ def test_the_plan_keeps_a_tower_unless_it_costs_layers_or_context(qwen3_vl_8b, c
     assert qwen3_vl_8b().tower.family.most_tokens == 4096
 
     cards(Card(memory=24 * GIB))
+    filling = qwen3_vl_8b()
+    assert filling.tower.family.most_tokens == 2048
+    assert filling.expected_context() >= 32_000
+
+    cards(Card(memory=22 * GIB))
     assert qwen3_vl_8b().tower is None
     assert "a context under 32,000 tokens; lower MAX_MODEL_LEN" in caplog.text
     assert qwen3_vl_8b(max_model_len=8192).tower is not None
