@@ -17,7 +17,7 @@ from runner.model.step_limits import StepLimits, step_limits
 from runner.options import LoadOptions
 
 _GIB = 2**30
-_MOST_TOKENS = 2**32
+_MOST_TOKENS = 2**40  # more than any card holds, even at the one byte that an encoder is given
 
 
 @dataclass(frozen=True)
