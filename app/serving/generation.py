@@ -210,10 +210,11 @@ class Generation:
             metrics.first_token_seconds.observe(now - self._record.arrived)
         indices = [chunk.index for chunk in chunks]
         for index in set(indices):
-            if index in self._last_token_at:
-                count = indices.count(index)
-                for _ in range(count):
-                    metrics.token_gap_seconds.observe((now - self._last_token_at[index]) / count)
+            is_first = index not in self._last_token_at
+            gaps = indices.count(index) - is_first
+            waited = 0.0 if is_first else now - self._last_token_at[index]
+            for _ in range(gaps):
+                metrics.token_gap_seconds.observe(waited / gaps)
             self._last_token_at[index] = now
 
 
