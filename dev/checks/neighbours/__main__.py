@@ -34,7 +34,8 @@ from dev.checks.neighbours.watch import Seen, send, watch
 from dev.results import print_table, say
 from dev.servers import REFERENCE_MODEL, Server, save_seeing_model, save_tiny_model, takes_images, worker
 
-BUDGET_BYTES, ALLOWANCE_BYTES = 2**30, 700e6
+TINY_BUDGET_BYTES, REAL_BUDGET_BYTES = 2**30, 2**32
+ALLOWANCE_BYTES = 700e6
 LEAST_SHARE, MOST_HEALTH_MS, MOST_GROWTH = 0.5, 100, 15
 MOST_GAP_SECONDS = 1.0  # while images are read
 HEADINGS = (
@@ -64,7 +65,7 @@ def ordinary(server: Server, case: Case, costly: Seen) -> Seen:
     return watch(server, COMPLETIONS, bodies or [completion(8, 1)])
 
 
-def measure(server: Server, case: Case) -> tuple[list[str], bool]:
+def measure(server: Server, case: Case, budget: int) -> tuple[list[str], bool]:
     costly = watch(server, case.path, case.bodies(1), case.leave_after)
     share = costly.tokens_per_second / ordinary(server, case, costly).tokens_per_second
     tenfold = watch(server, case.path, case.bodies(10))
@@ -78,7 +79,7 @@ def measure(server: Server, case: Case) -> tuple[list[str], bool]:
         and share >= LEAST_SHARE
         and (case.model != "seeing" or gap < MOST_GAP_SECONDS)
         and health <= MOST_HEALTH_MS
-        and resident <= BUDGET_BYTES + ALLOWANCE_BYTES
+        and resident <= budget + ALLOWANCE_BYTES
         and (limit is not None or growth <= MOST_GROWTH)
     )
     answer = " ".join(filter(None, [str(first.status or "left"), first.limit]))
@@ -134,12 +135,13 @@ def main() -> int:
     for kind in sorted({case.model for case in cases}, reverse=True):
         with tempfile.TemporaryDirectory() as folder:
             model = None if kind == "padded" else args.model
+            budget = REAL_BUDGET_BYTES if model else TINY_BUDGET_BYTES
             with worker(
                 model or tiny_model(Path(folder), kind),
                 CAPACITY=160,
                 MAX_NUM_SEQS=160,
                 MAX_MODEL_LEN=CONTEXT,
-                MAX_MEMORY=f"cpu={BUDGET_BYTES}",
+                MAX_MEMORY=f"cpu={budget}",
                 SPECULATION="off",
                 THREADS="" if model else 1,  # A tiny model's steps are too short to share out.
             ) as server:
@@ -148,12 +150,12 @@ def main() -> int:
                     continue
                 send(server, CHAT, json.dumps(chat(regex="a")).encode())  # the first builds the token trie
                 for case in (case for case in cases if case.model == kind):
-                    results.append(measure(server, case))
+                    results.append(measure(server, case, budget))
                     say(" | ".join(results[-1][0]))
                 if kind == "text":
                     report_waits(server)
     print_table(HEADINGS, [row for row, _ in results])
-    return 0 if all(is_met for _, is_met in results) else 1
+    return 0 if results and all(is_met for _, is_met in results) else 1
 
 
 if __name__ == "__main__":
