@@ -74,6 +74,10 @@ class RequestInputs:
         shift = self._rotary_shifts[touched.start]
         return replace(self, embeddings=self.embeddings[touched], rotary_shift=shift)
 
+    def without_files(self) -> "RequestInputs":
+        """Enough to find the cached blocks, but not to compute them again."""
+        return replace(self, embeddings=tuple(replace(run, image=None) for run in self.embeddings))
+
     def digest(self, start: int, stop: int) -> bytes:
         """What the hash of the block with these positions must cover."""
         touched = self.embeddings[self._touched(start, stop)]

@@ -49,8 +49,10 @@ class Slot:
 
     def assign(self, stream: Stream, index: int = 0) -> None:
         """Follow choice `index` of `stream`, in place of what the slot held."""
-        delivery = stream._delivery
-        self._hold(_Followed(delivery.request, delivery.choices[index]))
+        request = stream._delivery.request
+        if request._inputs is not None:  # The slot outlives the request, and an image may take megabytes.
+            request = replace(request, _inputs=request._inputs.without_files())
+        self._hold(_Followed(request, stream._delivery.choices[index]))
 
     @property
     def params(self) -> SamplingParams | None:

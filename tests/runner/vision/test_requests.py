@@ -1,6 +1,8 @@
 """What requests with images do to each other, and to contexts and slots."""
 
+import gc
 import threading
+import weakref
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -179,6 +181,19 @@ def test_a_context_is_not_cut_inside_an_image_nor_saved_with_one(llm):
         context.reset()
         context.load_state(state)
         assert context.logits.allclose(logits, atol=1e-4)
+
+
+def test_a_slot_lets_go_of_an_ended_requests_images(llm):
+    slot, request = llm.slot(), llm.prepare([user(noise(36), "?")], plain_greedy(2))
+    image = weakref.ref(request._inputs.embeddings[0].image)
+    with llm.submit(request) as stream:
+        slot.assign(stream)
+        list(stream)
+    del request, stream
+    llm.generate("Another request, so that the engine holds nothing of the first.", plain_greedy(2))
+    gc.collect()
+    assert image() is None
+    assert slot.n_decoded == 2
 
 
 def test_a_slot_with_images_is_not_saved_and_is_erased_whole(llm, tmp_path, encoded):
