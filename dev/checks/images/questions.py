@@ -34,7 +34,7 @@ def questions() -> list[Question]:
     clear = _word("CLOUD", paper=(0, 0, 0, 0))  # black on black, if its alpha were dropped
     on_white = Image.alpha_composite(Image.new("RGBA", _SIZE, "white"), clear)
     frames = saved(green, "GIF", save_all=True, append_images=[red])
-    two_discs = [Picture(saved(each), each) for each in (blue, red)]
+    word_and_disc = [Picture(saved(each), each) for each in (_word("TRAIN"), red)]
     return [
         Question("PNG", [Picture(saved(red), red)], _COLOUR, "red"),
         Question("JPEG", [_as_decoded(saved(_word("STOP"), "JPEG"))], _WORD, "stop"),
@@ -46,7 +46,7 @@ def questions() -> list[Question]:
         Question("CMYK JPEG", [_as_decoded(saved(blue.convert("CMYK"), "JPEG"))], _COLOUR, "blue"),
         Question("16-bit greyscale PNG", [Picture(saved(deep_grey), grey)], _WORD, "river"),
         Question("Rotated photograph", [_as_decoded(photograph())], "What color is the house?", "red"),
-        Question("Two images", two_discs, "What color is the circle in the first image?", "blue"),
+        Question("Two images", word_and_disc, "What word is written in the first image?", "train"),
     ]
 
 
