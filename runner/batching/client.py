@@ -102,13 +102,13 @@ class EngineClient:
         """End one choice, as for a stop string, which the engine knows nothing of."""
         request = self._requests.active.get(request_id)
         if request is not None:
-            self.loop.post(partial(self._requests.retire, request.choices[choice]))
+            self.loop.post(partial(self._requests.stop, request, choice))
 
     def cancel(self, request_id: int) -> None:
         """End a request, or let go of one that has ended. Takes no lock, so a finaliser may call it."""
         request = self._requests.active.get(request_id)
         if request is not None:
-            self.loop.post(partial(self._requests.drop, request))
+            self.loop.post(partial(self._requests.forget, request))
             self._requests.active.pop(request_id, None)  # at once, so that the next request finds the room
 
     def count_tokens(self, count: int) -> None:

@@ -75,6 +75,16 @@ class Requests:
         for choice in request.choices:
             self.retire(choice)
 
+    def stop(self, request: RunningRequest, number: int) -> None:
+        """Retire a choice, unless its request has been forgotten."""
+        if request.choices:
+            self.retire(request.choices[number])
+
+    def forget(self, request: RunningRequest) -> None:
+        """Drop it for good. In a cycle with its choices, its images would wait for the garbage collector."""
+        self.drop(request)
+        request.choices = []
+
     def fail_prompt(self, request: RunningRequest, error: GenerationError) -> None:
         self.drop(request)
         self._outbox.post(request, Failed(error), urgent=True)

@@ -37,9 +37,10 @@ class RunningRequest:
         """What is left to do. Admission calls this from other threads, and may see it a step out of date."""
         length = len(self.spec.prompt)
         unread = max(1, length - self.sequence.computed)
-        if not self.choices:
+        choices = self.choices
+        if not choices:
             return [Load(length=length, unread=unread, most=0)]
-        first, *forks = self.choices
+        first, *forks = choices
         if first.drawn > len(first.generation.earlier):
             unread = 0
         loads = [fork.load(min(unread, 1)) for fork in forks if not fork.retired]

@@ -12,6 +12,7 @@ from runner import GenerationError, InvalidRequestError, LLMPipeline, Reply, Sta
 from runner.engine.cost import Meter, StepCost, Work
 from runner.engine.pacing import Pacer
 from runner.model.vision.tower import Tower
+from tests.e2e.worker import wait_until
 from tests.images import image_part, text_part
 from tests.oracle import engine_of, settled_stats
 from tests.seeing import IMAGE, noise, plain_greedy, user
@@ -183,17 +184,26 @@ def test_a_context_is_not_cut_inside_an_image_nor_saved_with_one(llm):
         assert context.logits.allclose(logits, atol=1e-4)
 
 
-def test_a_slot_lets_go_of_an_ended_requests_images(llm):
-    slot, request = llm.slot(), llm.prepare([user(noise(36), "?")], plain_greedy(2))
+@pytest.fixture
+def no_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("read", [list, next], ids=["finished", "cancelled"])
+def test_an_ended_requests_images_are_freed_at_once_though_a_slot_follows_it(
+    llm, no_garbage_collection, read
+):
+    slot, request = llm.slot(), llm.prepare([user(noise(36), "?")], plain_greedy(20))
     image = weakref.ref(request._inputs.embeddings[0].image)
     with llm.submit(request) as stream:
         slot.assign(stream)
-        list(stream)
+        read(stream)
     del request, stream
-    llm.generate("Another request, so that the engine holds nothing of the first.", plain_greedy(2))
-    gc.collect()
-    assert image() is None
-    assert slot.n_decoded == 2
+    llm.generate("The engine has let the first request go before it starts this one.", plain_greedy(2))
+    wait_until(lambda: image() is None, "the image is freed", timeout=20)
+    assert slot.n_decoded
 
 
 def test_a_slot_with_images_is_not_saved_and_is_erased_whole(llm, tmp_path, encoded):
