@@ -14,6 +14,7 @@ from runner.engine.inputs import Embeddings
 from runner.engine.pacing import Pacer
 from runner.engine.sequence import Sequence
 from runner.images.reader import InputImage
+from runner.kernels.cpu.memory import trim_heap
 from runner.model.vision.tower import Tower
 
 # Of images that no prompt is reading. A new question about an image needs its last rows again, since they
@@ -139,6 +140,8 @@ class TowerFeatures:
         for job in iter(self._queue.get, None):
             self._encode(job)
             self._wake()
+            if self._queue.empty():
+                trim_heap()  # or each thread's heap would stay as large as its largest photograph
 
     def _encode(self, job: _Job) -> None:
         image, job.image = job.image, None

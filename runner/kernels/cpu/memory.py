@@ -50,5 +50,10 @@ class Arena:
 def release_freed() -> None:
     """Give the system back what glibc keeps of freed tensors."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Unlike a collection, this does not hold the GIL, so it may run beside the engine."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
