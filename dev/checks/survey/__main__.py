@@ -64,6 +64,8 @@ def survey(model_type: str, folder: Path) -> Result:
     except ModelLoadError as error:
         return Result("refused", detail=str(error))
     with llm:
+        if "generate" not in llm.info.tasks:
+            return Result("refused", detail="it is served as an encoder")
         params = SamplingParams(max_tokens=_NEW_TOKENS, temperature=0, ignore_eos=True)
         replies = llm.generate_batch(_PROMPTS, params)
         right = all(_agrees(reply.token_ids, scores) for reply, scores in zip(replies, expected, strict=True))
