@@ -45,7 +45,7 @@ def _members(name, kind):
         yield from (f"base {name} {base.__name__}" for base in kind.__mro__[1:-3])
     # The others come from a pipeline, and their constructors are its business.
     is_made_by_callers = name == "LLMPipeline" or issubclass(kind, Exception) or is_data
-    if is_made_by_callers and name != "Request" and inspect.isfunction(kind.__init__):
+    if is_made_by_callers and name not in ("Request", "PoolingRequest") and inspect.isfunction(kind.__init__):
         yield from _arguments(name, kind.__init__)
 
 
