@@ -1,6 +1,6 @@
 """Mix every feature with overload, waits, hang-ups and bad input, then check that nothing was lost or leaked.
 
-    python -m dev.checks.soak             a tiny model that sees: 20,000 requests, plus one for each 503
+    python -m dev.checks.soak             a tiny model that sees: 40,000 requests, plus one for each 503
     python -m dev.checks.soak --padded    a tiny BLOOM, which takes the padded backend
     python -m dev.checks.soak --model MODEL --minutes 20
 
@@ -127,7 +127,7 @@ def main() -> int:
     model.add_argument("--model", help="default: a tiny random one")
     model.add_argument("--padded", action="store_true")
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--requests", type=int, default=20_000)
+    length.add_argument("--requests", type=int, default=40_000)
     length.add_argument("--minutes", type=float)
     parser.add_argument("--kv-cache-bytes", help="small, to force preemption; default: about 1,200 tokens")
     parser.add_argument("--queue-seconds", type=float, default=QUEUE_SECONDS, help="0: nothing waits")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
@@ -15,7 +16,8 @@ from dev.checks.soak.visits import Visit
 from dev.results import Check, say
 from dev.servers import Server
 
-MEMORY_GROWTH = 0.01  # of resident memory, over the second half of the soak
+MEMORY_GROWTH = 0.01  # of resident memory, from one stretch of rounds to the next
+_STRETCH = 3  # rounds; one alone varies by 2%, with what large images leave in the heap
 _SECONDS_TO_SETTLE = 10
 
 
@@ -57,6 +59,7 @@ def settled_holdings(server: Server) -> Holdings:
     while True:
         metrics = read_metrics(server)
         time.sleep(0.3)  # for the worker to close that connection too
+        memory = process.memory_info()
         now = Holdings(
             metrics["in_flight"],
             metrics["queued"],
@@ -65,7 +68,7 @@ def settled_holdings(server: Server) -> Holdings:
             metrics["cache_blocks_used"],
             process.num_threads(),
             process.num_fds(),
-            process.memory_info().rss / 1e6,
+            (memory.rss - memory.shared) / 1e6,  # without files' pages, which the system takes back at will
         )
         is_settled = now == previous and not now.places and not now.blocks
         if is_settled or time.monotonic() > deadline:
@@ -74,17 +77,25 @@ def settled_holdings(server: Server) -> Holdings:
 
 
 def check_holdings(history: Sequence[Holdings]) -> list[Check]:
-    first, middle, last = history[0], history[len(history) // 2], history[-1]
+    first, last = history[0], history[-1]
     checks = []
     for name in ("places", "queued", "queued_bytes", "held_image_bytes", "blocks", "threads", "descriptors"):
         before = getattr(first, name) if name in ("threads", "descriptors") else 0
         after = getattr(last, name)
         label = name.replace("_", " ").capitalize()
         checks.append(Check(f"{label} at the end", str(after), f"{before}", after <= before))
-    sizes = " → ".join(f"{each.resident_mb:.1f}" for each in (first, middle, last))
-    steady = last.resident_mb <= middle.resident_mb * (1 + MEMORY_GROWTH)
-    wanted = f"at most {MEMORY_GROWTH:.0%} more in the second half"
-    return [*checks, Check("Resident MB: start, middle, end", sizes, wanted, steady)]
+    return [*checks, _check_memory([each.resident_mb for each in history])]
+
+
+def _check_memory(sizes: Sequence[float]) -> Check:
+    """The first half of the soak fills the caches."""
+    before, after = fmean(sizes[-2 * _STRETCH : -_STRETCH] or sizes[:1]), fmean(sizes[-_STRETCH:])
+    return Check(
+        f"Resident MB: start, the last {_STRETCH} rounds' mean and the {_STRETCH} before",
+        f"{sizes[0]:.1f}, {after:.1f} and {before:.1f}",
+        f"at most {MEMORY_GROWTH:.0%} more in the last",
+        after <= before * (1 + MEMORY_GROWTH),
+    )
 
 
 def check_accounts(server: Server, visits: Sequence[Visit]) -> list[Check]:
