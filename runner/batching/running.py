@@ -37,7 +37,7 @@ class RunningRequest:
         """What is left to do. Admission calls this from other threads, and may see it a step out of date."""
         length = len(self.spec.prompt)
         unread = max(1, length - self.sequence.computed)
-        choices = self.choices
+        choices = self.choices  # read once, since the engine may forget the request meanwhile
         if not choices:
             return [Load(length=length, unread=unread, most=0)]
         first, *forks = choices

@@ -24,6 +24,11 @@ class ExpertTimes:
         return float(np.interp(min(tokens, self.most_cpu_tokens), self.tokens, self.seconds))
 
 
+def copies_experts(times: Sequence[ExpertTimes], step_tokens: int) -> bool:
+    """Whether a full step copies any card's experts to it."""
+    return any(each.most_cpu_tokens < step_tokens for each in times)
+
+
 class HostExpertsMeter(Meter):
     """Adds that work to what the backend's own meter counts. Padding costs the CPU nothing."""
 
@@ -34,8 +39,7 @@ class HostExpertsMeter(Meter):
         self.prefill_overhead = backend.prefill_overhead
         self.least_prefill_seconds = backend.least_prefill_seconds
         # A small chunk reads nearly every expert too, so a prompt in full steps holds the streams up least.
-        copies = any(each.most_cpu_tokens < step_tokens for each in times)
-        self.least_chunk = step_tokens if copies else backend.least_chunk
+        self.least_chunk = step_tokens if copies_experts(times, step_tokens) else backend.least_chunk
 
     def step(self, spans: Sequence[Span]) -> Work:
         tokens = sum(span.width for span in spans)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runner.kernels import timing
 from runner.kernels.cpu.matrix import PackedMatrix
 from runner.kernels.timing import Trial, mismatch, raised, report
-from runner.model.host_experts.meter import ExpertTimes
+from runner.model.host_experts.meter import ExpertTimes, copies_experts
 from runner.model.layers.host_experts import HostExperts
 from runner.model.step_limits import StepLimits
 
@@ -40,7 +40,7 @@ def tune_host_experts(model: nn.Module, dtype: torch.dtype, limits: StepLimits) 
 
 
 def host_kernel_names(times: Sequence[ExpertTimes], limits: StepLimits) -> list[str]:
-    if any(each.most_cpu_tokens < limits.tokens for each in times):
+    if copies_experts(times, limits.tokens):
         return [ON_CPU, COPIED]
     return [ON_CPU] if times else []
 
